@@ -1,0 +1,57 @@
+// Memory, streams, events and collectives. "Device" memory is the GPU's under CUDA and the host's on the CPU.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "kernels/host.h"
+
+BEGIN_C_LINKAGE
+
+// Ops run on the compute stream unless they take a stream. Collectives run on the other.
+typedef enum { STREAM_COMPUTE, STREAM_COLLECTIVE, N_STREAMS } Stream;
+
+typedef struct {
+    const char *backend;  // "cuda" or "cpu"
+    char name[256];
+    bool is_gpu;
+    size_t memory_bytes;  // all of the device's, or of the host's
+    size_t free_bytes;
+    double peak_flops;  // the data sheet's dense bf16 rate, for MFU; 0 when unknown
+} Device;
+
+// Takes the device of rank `local_rank` among this node's `local_ranks`.
+Device backend_init(int local_rank, int local_ranks, bool share_gpu);
+size_t backend_free_bytes(void);
+
+// Ops keep partial sums and cuBLASLt's workspace here. Set it before the first op.
+#define WORKSPACE_BYTES ((size_t)64 << 20)
+void backend_set_workspace(void *memory);
+
+void *device_allocate(size_t bytes);  // zeroed, aligned to 256 bytes
+void device_free(void *memory);
+void device_zero(void *memory, size_t bytes, Stream stream);
+void device_copy(void *out, const void *in, size_t bytes, Stream stream);
+void device_upload(void *device, const void *host, size_t bytes);    // in compute order; `host` is free on return
+void device_download(void *host, const void *device, size_t bytes);  // waits for the compute stream
+void device_synchronize(void);
+
+typedef struct Event Event;
+Event *event_create(bool timed);
+void event_destroy(Event *event);
+void event_record(Event *event, Stream stream);
+void stream_wait(Stream stream, Event *event);    // an event that was never recorded holds nothing up
+double event_seconds(Event *start, Event *stop);  // both timed; waits for `stop`
+void stream_hold_until(Stream stream, double seconds_after_mark);
+void stream_mark(Stream stream);  // these two stretch an emulated collective to a link's pace
+
+// ---------------------------------------------------------------------------------------------------------------
+// Collectives, on device memory from collective_allocate(). `bytes` is one rank's piece.
+
+const char *collectives_init(void);       // returns a few words on the path that they take
+void *collective_allocate(size_t bytes);  // every rank calls it, with the same size
+void collective_all_gather(void *out, const void *in, size_t bytes, Group group);
+void collective_all_to_all(void *out, const void *in, size_t bytes, Group group);
+void collectives_finalize(void);
+
+END_C_LINKAGE

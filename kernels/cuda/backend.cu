@@ -1,0 +1,156 @@
+// The GPU, its memory, streams and events.
+#include <nvtx3/nvToolsExt.h>
+#include <stdio.h>
+
+#include <unordered_map>
+
+#include "kernels/cuda/runtime.cuh"
+
+static constexpr size_t COLLECTIVE_WORKSPACE_BYTES = 1 << 20;
+
+static cudaDeviceProp properties;
+static cudaStream_t streams[N_STREAMS];
+static char *workspace_memory;
+static int collective_sms;
+
+cudaStream_t cuda_stream(Stream stream) { return streams[stream]; }
+const cudaDeviceProp &gpu_properties() { return properties; }
+int sms_left_to_collectives() { return collective_sms; }
+void leave_sms_to_collectives(int sms) { collective_sms = sms; }
+
+// Dense bf16 rates from the data sheets; the first match counts.
+static double data_sheet_flops(const char *name) {
+    static const struct {
+        const char *name;
+        double teraflops;
+    } rates[] = {{"H100 PCIe", 756}, {"H100 NVL", 835}, {"H200 NVL", 835}, {"H100", 989},
+                 {"H200", 989},      {"A100", 312},     {"L40S", 362}};
+    for (const auto &rate : rates) {
+        if (strstr(name, rate.name)) return rate.teraflops * 1e12;
+    }
+    return 0;
+}
+
+static __global__ void probe_kernel() {}
+
+Device backend_init(int local_rank, int local_ranks, bool share_gpu) {
+    int count = 0;
+    cudaError_t error = cudaGetDeviceCount(&count);
+    if (error != cudaSuccess) {
+        fail_input("this is the CUDA build, and it found no usable GPU (%s). For the CPU, run `make BACKEND=cpu`.",
+                   cudaGetErrorString(error));
+    }
+    if (local_ranks > count && !share_gpu) {
+        fail_input("this node has %d ranks and %d GPU%s. Start one rank a GPU, or pass --share-gpu for a test.",
+                   local_ranks, count, count == 1 ? "" : "s");
+    }
+    CUDA_CHECK(cudaSetDevice(local_rank % count));
+    CUDA_CHECK(cudaGetDeviceProperties(&properties, local_rank % count));
+    cudaFuncAttributes attributes;
+    if (cudaFuncGetAttributes(&attributes, probe_kernel) != cudaSuccess) {
+        fail_input("this build has no code for the %s. Run `make GPU_ARCH=%d%d`; it needs 80 or more.", properties.name,
+                   properties.major, properties.minor);
+    }
+
+    // Collectives go first when both streams have work: the compute stream will be waiting for them next.
+    int lowest, highest;
+    CUDA_CHECK(cudaDeviceGetStreamPriorityRange(&lowest, &highest));
+    CUDA_CHECK(cudaStreamCreateWithPriority(&streams[STREAM_COMPUTE], cudaStreamNonBlocking, lowest));
+    CUDA_CHECK(cudaStreamCreateWithPriority(&streams[STREAM_COLLECTIVE], cudaStreamNonBlocking, highest));
+
+    Device device = {};
+    device.backend = "cuda";
+    snprintf(device.name, sizeof device.name, "%s", properties.name);
+    device.is_gpu = true;
+    CUDA_CHECK(cudaMemGetInfo(&device.free_bytes, &device.memory_bytes));
+    device.peak_flops = data_sheet_flops(properties.name);
+    return device;
+}
+
+size_t backend_free_bytes(void) {
+    size_t free_bytes, total_bytes;
+    CUDA_CHECK(cudaMemGetInfo(&free_bytes, &total_bytes));
+    return free_bytes;
+}
+
+void backend_set_workspace(void *memory) { workspace_memory = (char *)memory; }
+
+void *workspace(size_t bytes, Stream stream) {
+    bool compute = stream == STREAM_COMPUTE;
+    size_t limit = compute ? WORKSPACE_BYTES - COLLECTIVE_WORKSPACE_BYTES : COLLECTIVE_WORKSPACE_BYTES;
+    if (!workspace_memory || bytes > limit) fail_run("an op needs %zu bytes of workspace and has %zu", bytes, limit);
+    return workspace_memory + (compute ? COLLECTIVE_WORKSPACE_BYTES : 0);
+}
+
+void allow_shared_memory(const void *kernel, size_t bytes) {
+    static std::unordered_map<const void *, size_t> allowed;
+    if (bytes <= allowed[kernel]) return;
+    if (bytes > properties.sharedMemPerBlockOptin) {
+        fail_run("a kernel needs %zu bytes of shared memory, and the %s has %zu", bytes, properties.name,
+                 properties.sharedMemPerBlockOptin);
+    }
+    CUDA_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, (int)bytes));
+    allowed[kernel] = bytes;
+}
+
+OpScope::OpScope(const char *name, double flops, double bytes, Stream stream) {
+    nvtxRangePushA(name);
+    op_begin(name, stream, flops, bytes);
+}
+
+OpScope::~OpScope() {
+    op_end();
+    nvtxRangePop();
+}
+
+void *device_allocate(size_t bytes) {
+    void *memory = nullptr;
+    if (cudaMalloc(&memory, bytes) != cudaSuccess) {
+        fail_run("cannot allocate %.2f GiB on the %s, which has %.2f GiB free. Is another program using it?",
+                 bytes / 0x1p30, properties.name, backend_free_bytes() / 0x1p30);
+    }
+    CUDA_CHECK(cudaMemset(memory, 0, bytes));
+    device_synchronize();
+    return memory;
+}
+
+void device_free(void *memory) { CUDA_CHECK(cudaFree(memory)); }
+
+void device_zero(void *memory, size_t bytes, Stream stream) {
+    CUDA_CHECK(cudaMemsetAsync(memory, 0, bytes, streams[stream]));
+    count_launch();
+}
+
+void device_copy(void *out, const void *in, size_t bytes, Stream stream) {
+    CUDA_CHECK(cudaMemcpyAsync(out, in, bytes, cudaMemcpyDeviceToDevice, streams[stream]));
+    count_launch();
+}
+
+// A copy from pageable memory returns once the driver has staged the bytes.
+void device_upload(void *device, const void *host, size_t bytes) {
+    CUDA_CHECK(cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, streams[STREAM_COMPUTE]));
+}
+
+void device_download(void *host, const void *device, size_t bytes) {
+    CUDA_CHECK(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, streams[STREAM_COMPUTE]));
+    CUDA_CHECK(cudaStreamSynchronize(streams[STREAM_COMPUTE]));
+}
+
+void device_synchronize(void) { CUDA_CHECK(cudaDeviceSynchronize()); }
+
+Event *event_create(bool timed) {
+    cudaEvent_t event;
+    CUDA_CHECK(cudaEventCreateWithFlags(&event, timed ? cudaEventDefault : cudaEventDisableTiming));
+    return (Event *)event;
+}
+
+void event_destroy(Event *event) { CUDA_CHECK(cudaEventDestroy((cudaEvent_t)event)); }
+void event_record(Event *event, Stream stream) { CUDA_CHECK(cudaEventRecord((cudaEvent_t)event, streams[stream])); }
+void stream_wait(Stream stream, Event *event) { CUDA_CHECK(cudaStreamWaitEvent(streams[stream], (cudaEvent_t)event)); }
+
+double event_seconds(Event *start, Event *stop) {
+    float milliseconds;
+    CUDA_CHECK(cudaEventSynchronize((cudaEvent_t)stop));
+    CUDA_CHECK(cudaEventElapsedTime(&milliseconds, (cudaEvent_t)start, (cudaEvent_t)stop));
+    return milliseconds * 1e-3;
+}

@@ -1,0 +1,223 @@
+// Every op, once. kernels/cpu/ holds each one's plain definition and kernels/cuda/ its fast twin; the linker picks.
+//
+// Outputs come first and are overwritten, except where a comment says +=. Pointers are to device memory, aligned to
+// 16 bytes; arrays are row-major, T is the pack's rows, and widths are multiples of 8 unless stated. Arithmetic is
+// fp32 and every sum has a fixed order, so a result's bits depend on the inputs alone.
+//
+// Where a product's weight gradient needs a forward result that was not kept, the backward op writes it `again`,
+// with the same bits: it has the inputs in hand anyway. NULL skips that.
+#pragma once
+
+#include <stdbool.h>
+
+#include "kernels/backend.h"
+#include "kernels/layout.h"
+#include "kernels/numbers.h"
+
+BEGIN_C_LINKAGE
+
+// ---------------------------------------------------------------------------------------------------------------
+// Matrix products
+
+typedef enum { FORMAT_FLOATX } Format;
+
+// What a product reads. The op that fills an operand looks at its format, so the model's blocks never have to.
+typedef struct {
+    floatX *data;
+    Format format;
+    const float *scale;  // NULL in FORMAT_FLOATX
+} Operand;
+
+typedef struct {
+    Operand weight;                 // (out, in)
+    floatX *gradient;               // (out, in), or NULL for none
+    const struct Adapter *adapter;  // or NULL for none
+    int out, in;
+} Linear;
+
+// out (m, n) = or += A (m, k) B (k, n). A transposed operand is stored the other way round. Any m, n and k above 0.
+void matmul(floatX *out, const Operand *a, bool a_transposed, const Operand *b, bool b_transposed, int m, int n, int k,
+            bool accumulate);
+
+// kernels/linear.c builds these on matmul(), for every back end.
+void linear_forward(floatX *out, const Operand *in, const Linear *linear, int rows);
+void linear_backward_input(floatX *d_in, const Operand *d_out, const Linear *linear, int rows, bool accumulate);
+void linear_backward_weight(const Linear *linear, const Operand *d_out, const Operand *in, int rows, bool accumulate);
+
+// ---------------------------------------------------------------------------------------------------------------
+// Embedding and loss
+
+// out[i] = table[index[i]], or zeros where the index is negative. Looks up embeddings and picks supervised rows.
+void select_rows(floatX *out, const floatX *table, const int *index, int rows, int width);
+
+// d_table (vocabulary, width): row v is the sum of d_out's rows whose token is v, and zero if there is none.
+// `rows_by_token` (rows) lists the rows sorted by token, then by row.
+void embedding_backward(floatX *d_table, const floatX *d_out, const int *tokens, const int *rows_by_token, int rows,
+                        int vocabulary, int width);
+
+// *loss_sum += -log softmax(logits[i])[targets[i]] over the rows with a target >= 0. With `backward`, logits
+// (rows, vocabulary) become (softmax - onehot) * gradient_scale, and zeros without a target. Any vocabulary size.
+void cross_entropy(double *loss_sum, const Operand *logits, const int *targets, int rows, int vocabulary,
+                   float gradient_scale, bool backward);
+
+// ---------------------------------------------------------------------------------------------------------------
+// Norms and SwiGLU. rms(x) = x / sqrt(mean(x^2) + eps).
+
+typedef struct {
+    const float *weight;
+    float *gradient;  // += by the backward ops
+    float offset;     // the scale is offset + weight
+    float eps;
+} Norm;
+
+// sum = x + branch, rounded to floatX; normed = rms(sum) * scale. All (rows, width), width at most 8,192.
+// `sum` may be `x`. Without a branch both `sum` and `branch` are NULL, and x is normed.
+void add_norm_forward(const Operand *normed, floatX *sum, const floatX *x, const floatX *branch, const Norm *norm,
+                      int rows, int width);
+
+// d_sum = or += the gradient that reaches `sum` through the norm. `normed_again` may be `d_normed`.
+void add_norm_backward(const Operand *d_sum, const Operand *normed_again, const floatX *d_normed, const floatX *sum,
+                       const Norm *norm, int rows, int width, bool accumulate);
+
+// hidden (rows, width) = silu(gate) * up, where a row of gate_up (rows, 2 width) is gate, then up.
+void swiglu_forward(const Operand *hidden, const floatX *gate_up, int rows, int width);
+
+// `d_gate_up` may be `gate_up`, and `hidden_again` may be `d_hidden`.
+void swiglu_backward(const Operand *d_gate_up, const Operand *hidden_again, const floatX *d_hidden,
+                     const floatX *gate_up, int rows, int width);
+
+// ---------------------------------------------------------------------------------------------------------------
+// Gated DeltaNet. A row of `qkvz` is q and k (key_heads each), then v and z (value_heads each); a row of `qkv` is the
+// same without z. Value head j reads key head j / (value_heads / key_heads).
+
+#define CONVOLUTION_WIDTH 4
+#define L2_NORM_EPS 1e-6f
+
+typedef struct {
+    int key_heads, value_heads, head_size;
+} DeltaShape;
+
+HOST_DEVICE int delta_key_width(DeltaShape s) { return s.key_heads * s.head_size; }
+HOST_DEVICE int delta_value_width(DeltaShape s) { return s.value_heads * s.head_size; }
+HOST_DEVICE int delta_qkv_width(DeltaShape s) { return 2 * delta_key_width(s) + delta_value_width(s); }
+HOST_DEVICE int delta_qkvz_width(DeltaShape s) { return delta_qkv_width(s) + delta_value_width(s); }
+
+// c[t, i] = silu(sum_j weight[i, j] qkvz[t - 3 + j, i]), with zeros before the example's first row. qkv is c, with
+// each head of q and k divided by sqrt(sum(c^2) + L2_NORM_EPS). weight is (qkv width, 4).
+void convolution_forward(floatX *qkv, const floatX *qkvz, const float *weight, DeltaShape shape,
+                         const PackLayout *pack);
+
+// Writes the q, k and v columns of d_qkvz. d_weight +=.
+void convolution_backward(const Operand *d_qkvz, float *d_weight, const floatX *d_qkv, const floatX *qkvz,
+                          const float *weight, DeltaShape shape, const PackLayout *pack);
+
+// beta = sigmoid(b), g = -exp(a_log) softplus(a + dt_bias), both (rows, heads). A row of ba is b, then a. Any `heads`.
+void delta_gates_forward(float *beta, float *g, const floatX *ba, const float *a_log, const float *dt_bias, int rows,
+                         int heads);
+
+// d_b is the gradient of beta's logit already. d_a_log +=, d_dt_bias +=.
+void delta_gates_backward(const Operand *d_ba, float *d_a_log, float *d_dt_bias, const float *d_b, const float *d_g,
+                          const floatX *ba, const float *a_log, const float *dt_bias, int rows, int heads);
+
+// For each value head, with S (head_size, head_size) zero at an example's start:
+//     S = exp(g) S;   S += k (beta (v - S^T k))^T;   out = S^T q / sqrt(head_size)
+// out is (T, value width). `saved` is for the backward op, or NULL; `out` has the same bits either way.
+// kernels/scratch.h sizes `saved` and `scratch`.
+void delta_rule_forward(floatX *out, void *saved, void *scratch, const floatX *qkv, const float *beta, const float *g,
+                        DeltaShape shape, const PackLayout *pack);
+
+// d_qkv is laid out as qkv. d_b, the gradient of beta's logit, and d_g are (T, value_heads).
+void delta_rule_backward(floatX *d_qkv, float *d_b, float *d_g, void *scratch, const floatX *d_out, const void *saved,
+                         const floatX *qkv, const float *beta, const float *g, DeltaShape shape,
+                         const PackLayout *pack);
+
+// out = rms(x) * scale * silu(z) over each head, with one scale (head_size) for all. out and x are (rows, value width).
+void gated_norm_forward(const Operand *out, const floatX *x, const floatX *qkvz, const Norm *norm, DeltaShape shape,
+                        int rows);
+
+// Writes d_x and the z columns of d_qkvz. `d_x` may be `d_out`.
+void gated_norm_backward(floatX *d_x, const Operand *d_qkvz, const Operand *out_again, const floatX *d_out,
+                         const floatX *x, const floatX *qkvz, const Norm *norm, DeltaShape shape, int rows);
+
+// ---------------------------------------------------------------------------------------------------------------
+// Attention. A row of `projected` is every query head (each followed by its gate, if gated), then k, then v. A row of
+// `qk` is the query heads, then the key heads. Query head n reads KV head n / (heads / kv_heads).
+
+typedef struct {
+    int heads, kv_heads, head_size;
+    int rotary_size;  // RoPE turns a head's first rotary_size dimensions, pairing i with i + rotary_size / 2
+    bool gated;
+} AttentionShape;
+
+HOST_DEVICE int attention_query_stride(AttentionShape s) { return s.gated ? 2 * s.head_size : s.head_size; }
+HOST_DEVICE int attention_key_column(AttentionShape s) { return s.heads * attention_query_stride(s); }
+HOST_DEVICE int attention_value_column(AttentionShape s) { return attention_key_column(s) + s.kv_heads * s.head_size; }
+HOST_DEVICE int attention_projected_width(AttentionShape s) {
+    return attention_value_column(s) + s.kv_heads * s.head_size;
+}
+HOST_DEVICE int attention_qk_width(AttentionShape s) { return (s.heads + s.kv_heads) * s.head_size; }
+HOST_DEVICE int attention_out_width(AttentionShape s) { return s.heads * s.head_size; }
+
+// qk = RoPE(rms(head) * scale) for each head of q and k; norms whose weight is NULL are left out.
+// `rope` (positions, rotary_size) holds, for each position, the cosines and then the sines.
+void qk_norm_rope_forward(floatX *qk, const floatX *projected, const Norm *q_norm, const Norm *k_norm,
+                          const float *rope, AttentionShape shape, const PackLayout *pack);
+
+// Writes the q and k columns of d_projected.
+void qk_norm_rope_backward(const Operand *d_projected, const floatX *d_qk, const floatX *projected, const Norm *q_norm,
+                           const Norm *k_norm, const float *rope, AttentionShape shape, const PackLayout *pack);
+
+// out (T, out width) = softmax(q k^T / sqrt(head_size)) v, causal within each example, times sigmoid(gate) if gated.
+// log_sums (heads, T) is the natural logarithm of each softmax's denominator.
+void attention_forward(const Operand *out, float *log_sums, const floatX *qk, const floatX *projected,
+                       AttentionShape shape, const PackLayout *pack);
+
+// Writes d_qk and the gate and v columns of d_projected; d_out and scratch (heads, T) are left undefined. The gated
+// `out` is all that it needs: d_gate = d_out * out * (1 - sigmoid(gate)), and the softmax's row term is d_out . out.
+void attention_backward(floatX *d_qk, const Operand *d_projected, floatX *d_out, float *scratch, const floatX *out,
+                        const float *log_sums, const floatX *qk, const floatX *projected, AttentionShape shape,
+                        const PackLayout *pack);
+
+// NULL if this back end has kernels for the shape, else what it would need, such as "heads of 64, 128 or 256".
+const char *attention_requirement(AttentionShape shape);
+const char *delta_rule_requirement(DeltaShape shape);
+
+// ---------------------------------------------------------------------------------------------------------------
+// Gradients and the optimizer. Element i draws random_bits(noise.key, noise.first_index + i).
+
+typedef struct {
+    uint32_t key;
+    uint64_t first_index;
+} Noise;
+
+// gradient (n) = or += pieces[0] + pieces[1] + ..., piece p starting at p * stride, summed in that order and rounded
+// stochastically with the draw's low 16 bits. With no pieces the gradient is only read. Unless NULL, *sum_squares
+// becomes the squared norm of the rounded result. n may be 0.
+void gradient_reduce(floatX *gradient, double *sum_squares, const floatX *pieces, int n_pieces, size_t stride, size_t n,
+                     bool accumulate, Noise noise, Stream stream);
+
+// The same for fp32 vectors, which need no rounding: gradient (n) = the sum of n_pieces >= 1 pieces of n.
+// `gradient` may be the first piece.
+void gradient_reduce_fp32(float *gradient, double *sum_squares, const float *pieces, int n_pieces, size_t n,
+                          Stream stream);
+
+// With g = gradient * gradient_scale:
+//     m += (1 - beta1) (g - m);   v += (1 - beta2) (g^2 - v)
+//     w -= decay * w + step_size * m / (sqrt(v * second_correction) + eps)
+typedef struct {
+    float gradient_scale;
+    float one_minus_beta1, one_minus_beta2, eps;
+    float step_size;          // lr / (1 - beta1^t)
+    float second_correction;  // 1 / (1 - beta2^t)
+    float decay;              // lr * weight decay
+} AdamStep;
+
+// w is the master weight of kernels/numbers.h; fp32 builds have no low_bits. The update uses m and v before rounding.
+void adamw(floatX *weight, int8_t *low_bits, floatX *m, floatX *v, const floatX *gradient, size_t n, AdamStep step,
+           Noise noise);
+void adamw_fp32(float *weight, float *m, float *v, const float *gradient, size_t n, AdamStep step);
+
+// out[i] = scale * random_signed_unit(noise.key, noise.first_index + i): a benchmark's weights.
+void fill_random(floatX *out, size_t n, float scale, Noise noise);
+
+END_C_LINKAGE
