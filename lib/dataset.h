@@ -1,0 +1,58 @@
+// The examples of one split: mapped from its token shards (docs/formats.md), or made up for a benchmark.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "kernels/linkage.h"
+
+BEGIN_C_LINKAGE
+
+#define TOKEN_IS_TARGET 0x80000000u  // the other bits of a stored token are its id
+
+typedef struct {
+    char magic[8];
+    uint32_t version, set_id, index_in_set, set_size;
+    uint64_t n_examples, n_tokens;
+    uint32_t tokenizer_hash, template_hash, body_checksum;
+    uint32_t zeros[2];
+    uint32_t header_checksum;
+} TokenShardHeader;
+
+typedef struct {
+    char *path;
+    const TokenShardHeader *header;  // the start of the mapped file
+    const uint32_t *tokens, *lengths;
+    size_t bytes;
+} TokenShard;
+
+typedef struct {
+    char *name;      // "data/ultrachat/train_*.bin", for messages
+    int n_examples;  // 0 if the folder has no shard of this split
+    uint64_t n_tokens;
+    const uint32_t **tokens;  // (n_examples) each example's stored tokens
+    int *lengths;             // (n_examples)
+    uint32_t fingerprint;     // changes with the tokens, the masks and their order; not with the files' names
+    TokenShard *shards;
+    int n_shards;
+    uint32_t *synthetic_tokens;
+} Dataset;
+
+bool dataset_exists(const char *folder, const char *split);
+
+// Checks all that needs no pass over the tokens: headers, sizes, lengths, whole sets, and that there is a target.
+Dataset dataset_open(const char *folder, const char *split);
+
+// That pass: checksums and token ids. Each rank takes some of the shards; all must pass before any trains.
+void dataset_verify(const Dataset *data, int vocabulary, int rank, int ranks);
+
+// Refuses shards made with another tokenizer. For another chat template it returns a warning, to be freed; else NULL.
+char *dataset_check_model(const Dataset *data, const char *model_folder);
+
+// Random ids, all of them targets. Lengths are `length`, or if that is 0, like ultrachat's and at most `max_length`.
+Dataset dataset_synthetic(int n_examples, int length, int max_length, int vocabulary, uint32_t seed);
+
+void dataset_close(Dataset *data);
+
+END_C_LINKAGE

@@ -1,0 +1,45 @@
+// Long flags from one table: `--flag value` or `--flag=value`. A variable's value before parsing is its default.
+//
+//     Flag flags[] = {
+//         flag_section("Data"),
+//         flag_text("data", "DIR", &options.data, "holds train_*.bin"),
+//         flag_default_as(flag_int("batch", &options.batch, 1, INT_MAX, "packs in a step"), "the rank count"),
+//     };
+#pragma once
+
+#include <stdbool.h>
+#include <stdio.h>
+
+#include "kernels/linkage.h"
+
+BEGIN_C_LINKAGE
+
+typedef enum { FLAG_SECTION, FLAG_SWITCH, FLAG_INT, FLAG_DOUBLE, FLAG_TEXT, FLAG_CHOICE } FlagKind;
+
+typedef struct {
+    FlagKind kind;
+    const char *name;         // without the dashes
+    const char *placeholder;  // "N", "DIR", or a choice's "constant|linear|cosine"
+    const char *help;
+    void *value;
+    double min, max;            // both allowed
+    const char *default_words;  // shown in place of the default
+    bool given;
+} Flag;
+
+Flag flag_section(const char *title);
+Flag flag_switch(const char *name, bool *value, const char *help);
+Flag flag_int(const char *name, int *value, int min, int max, const char *help);
+Flag flag_double(const char *name, double *value, double min, double max, const char *help);  // max may be INFINITY
+Flag flag_text(const char *name, const char *placeholder, const char **value, const char *help);
+Flag flag_choice(const char *name, const char *choices, int *value, const char *help);  // the index in "a|b|c"
+Flag flag_default_as(Flag flag, const char *words);
+
+// Returns false, with nothing changed, if --help or -h is among the arguments. Of a repeated flag the last counts.
+bool flags_parse(Flag *flags, int n_flags, int argc, char **argv);
+bool flag_given(const Flag *flags, int n_flags, const char *name);
+
+void flags_print_help(FILE *out, const Flag *flags, int n_flags);
+void flags_write_json(FILE *out, const Flag *flags, int n_flags);  // {"weight-decay": 0, ...}, with no newline
+
+END_C_LINKAGE
