@@ -1,0 +1,181 @@
+// kernel_check [--quick] [WORD...] runs the cases whose names contain one of the words, or all of them.
+// A case's line gives each result's relative L2 error against the CPU twin (overall/worst row), then the speed.
+#include <dlfcn.h>
+#include <malloc.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <list>
+
+#include "dev/kernel_check/internal.cuh"
+
+struct Case {
+    Size size;
+    std::string name;
+    Action body;
+};
+
+static std::vector<Case> &cases() {
+    static std::vector<Case> all;  // case files add to it before main() starts
+    return all;
+}
+
+static Size present_size;
+static std::string notes, complaints;
+static char *workspace_memory;
+static double copy_bytes_per_second;
+
+void add_case(Size size, const std::string &name, Action body) { cases().push_back({size, name, body}); }
+void note(const std::string &words) { notes += "  " + words; }
+
+void expect(bool condition, const std::string &complaint) {
+    if (!condition) complaints += "       " + complaint + "\n";
+}
+
+std::string text(const char *format, ...) {
+    char result[1024];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(result, sizeof result, format, arguments);
+    va_end(arguments);
+    return result;
+}
+
+// The twins have the same names as the CUDA ops, so they live in a library of their own, next to this program.
+void *twin_function(const char *name) {
+    static auto path = std::filesystem::read_symlink("/proc/self/exe").replace_filename("libreference.so");
+    static void *library = dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL);
+    void *function = library ? dlsym(library, name) : nullptr;
+    if (!function) fail_run("cannot load the twin of %s: %s", name, dlerror());
+    return function;
+}
+
+void *function_on_this_side(const char *name, void *cuda_function) {
+    return on_twin ? twin_function(name) : cuda_function;
+}
+
+static std::vector<uint64_t> run_and_hash(const Action &ops, int workspace_byte) {
+    set_bytes(workspace_memory, workspace_byte, WORKSPACE_BYTES);
+    device_synchronize();
+    ops();
+    device_synchronize();
+    std::vector<uint64_t> hashes;
+    for (size_t i = 0; i < arrays.size() && !quick; i++) hashes.push_back(hash_of_gpu_values(arrays[i]));
+    return hashes;
+}
+
+void run_gpu(const Action &ops) {
+    std::list<Temporary> before;
+    for (size_t i = 0; i < arrays.size() && !quick; i++) {
+        device_copy(before.emplace_back(arrays[i]->bytes).data, arrays[i]->gpu, arrays[i]->bytes, STREAM_COMPUTE);
+    }
+    std::vector<uint64_t> first = run_and_hash(ops, 0xff);
+    if (!quick) {
+        auto copy = before.begin();
+        for (Storage *storage : arrays) device_copy(storage->gpu, (copy++)->data, storage->bytes, STREAM_COMPUTE);
+        std::vector<uint64_t> second = run_and_hash(ops, 0x7e);
+        for (size_t i = 0; i < arrays.size(); i++) {
+            expect(first[i] == second[i], arrays[i]->name + ": a second run gave other bits");
+        }
+    }
+    check_guards();
+}
+
+void run_both(const Action &ops) {
+    on_twin = true;
+    ops();
+    on_twin = false;
+    run_gpu(ops);
+}
+
+// The ops' summed totals, from the run of median time. The flush leaves L2 full of writes, as the op before would in
+// a step, and keeps the GPU busy while the host queues the ops.
+static OpTotal median_run(const Action &ops) {
+    constexpr size_t FLUSH_BYTES = 256 << 20;
+    static void *flush = device_allocate(FLUSH_BYTES);
+    std::vector<OpTotal> runs(11);
+    for (OpTotal &run : runs) {
+        for (int value : {0x5a, 0xa5}) set_bytes(flush, value, FLUSH_BYTES);
+        OpTotal totals[MAX_OP_TOTALS];
+        double elapsed;
+        profile_start();
+        ops();
+        for (int i = profile_stop(totals, &elapsed) - 1; i >= 0; i--) {
+            run.seconds += totals[i].seconds;
+            run.flops += totals[i].flops;
+            run.bytes += totals[i].bytes;
+        }
+    }
+    std::sort(runs.begin(), runs.end(), [](const OpTotal &a, const OpTotal &b) { return a.seconds < b.seconds; });
+    return runs[runs.size() / 2];
+}
+
+void time_gpu(const char *label, const Action &ops) {
+    if (present_size == SMALL) return;
+    OpTotal run = median_run(ops);
+    double bytes_per_second = run.bytes / run.seconds;
+    note(text("| %s %.3f ms ", label, run.seconds * 1e3) +
+         (run.flops > 0
+              ? text("%.0f TFLOP/s", run.flops / run.seconds * 1e-12)
+              : text("%.0f GB/s %.0f%%", bytes_per_second * 1e-9, 100 * bytes_per_second / copy_bytes_per_second)));
+}
+
+static void measure_copy() {
+    constexpr size_t BYTES = 1 << 30;
+    Array<floatX> from = normal("from", 1, BYTES / sizeof(floatX)), to = poisoned("to", 1, BYTES / sizeof(floatX));
+    OpTotal run = median_run([&] {
+        OpScope scope("copy", 0, 2.0 * BYTES);
+        device_copy(to, from, BYTES, STREAM_COMPUTE);
+    });
+    copy_bytes_per_second = run.bytes / run.seconds;
+    printf("%s: a copy moves %.0f GB/s, which is 100%% below\n", gpu_properties().name, copy_bytes_per_second * 1e-9);
+    free_arrays();
+}
+
+static bool passes(const Case &c) {
+    notes = complaints = "";
+    present_size = c.size;
+    next_seed = (uint32_t)std::hash<std::string>()(c.name);
+    printf("%-44s", c.name.c_str());
+    fflush(stdout);  // a crash or a hang then names its case
+    c.body();
+    free_arrays();
+    printf(" %s%s\n%s", complaints.empty() ? "ok  " : "FAIL", notes.c_str(), complaints.c_str());
+    return complaints.empty();
+}
+
+int main(int argc, char **argv) {
+    std::vector<std::string> words;
+    for (int i = 1; i < argc; i++) {
+        if (strcmp(argv[i], "--quick") == 0) {
+            quick = true;
+        } else if (argv[i][0] == '-') {
+            fail_input("unknown flag %s. Usage: kernel_check [--quick] [WORD...]", argv[i]);
+        } else {
+            words.push_back(argv[i]);
+        }
+    }
+    std::vector<Case> chosen;
+    for (const Case &c : cases()) {
+        auto in_name = [&](const std::string &word) { return c.name.find(word) != std::string::npos; };
+        bool named = words.empty() || std::any_of(words.begin(), words.end(), in_name);
+        if (named && (c.size == SMALL || !quick)) chosen.push_back(c);
+    }
+    if (chosen.empty()) fail_input("no case has such a name. Run kernel_check --quick alone to see some.");
+
+    // Cases reuse one another's host pages; faulting in new ones would take longer than the twins do.
+    mallopt(M_MMAP_MAX, 0);
+    mallopt(M_TRIM_THRESHOLD, -1);
+    ((decltype(&backend_init))twin_function("backend_init"))(0, 1, false);
+    ((decltype(&backend_set_workspace))twin_function("backend_set_workspace"))(allocate(WORKSPACE_BYTES, 1));
+    backend_init(0, 1, false);
+    workspace_memory = (char *)device_allocate(WORKSPACE_BYTES);
+    backend_set_workspace(workspace_memory);
+    if (!quick) measure_copy();
+
+    int passed = (int)std::count_if(chosen.begin(), chosen.end(), passes), failed = (int)chosen.size() - passed;
+    printf("%d passed, %d failed\n", passed, failed);
+    return failed > 0;
+}
