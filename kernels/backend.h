@@ -34,6 +34,7 @@ void device_zero(void *memory, size_t bytes, Stream stream);
 void device_copy(void *out, const void *in, size_t bytes, Stream stream);
 void device_upload(void *device, const void *host, size_t bytes);    // in compute order; `host` is free on return
 void device_download(void *host, const void *device, size_t bytes);  // waits for the compute stream
+void stream_synchronize(Stream stream);
 void device_synchronize(void);
 
 typedef struct Event Event;
@@ -42,16 +43,18 @@ void event_destroy(Event *event);
 void event_record(Event *event, Stream stream);
 void stream_wait(Stream stream, Event *event);    // an event that was never recorded holds nothing up
 double event_seconds(Event *start, Event *stop);  // both timed; waits for `stop`
-void stream_hold_until(Stream stream, double seconds_after_mark);
-void stream_mark(Stream stream);  // these two stretch an emulated collective to a link's pace
 
 // ---------------------------------------------------------------------------------------------------------------
-// Collectives, on device memory from collective_allocate(). `bytes` is one rank's piece.
+// Collectives. `bytes` is one rank's piece, and `in` of a gather may be this rank's piece of `out`.
 
-const char *collectives_init(void);       // returns a few words on the path that they take
-void *collective_allocate(size_t bytes);  // every rank calls it, with the same size
+// Allocates the zeroed memory that collectives read and write: `bytes` of it, the same on every rank. Returns a few
+// words on the path that they will take.
+const char *collectives_init(size_t bytes, void **memory);
 void collective_all_gather(void *out, const void *in, size_t bytes, Group group);
 void collective_all_to_all(void *out, const void *in, size_t bytes, Group group);
 void collectives_finalize(void);
+
+// A benchmark's stand-in for either: copies piece p from in + p * in_stride, and holds the stream for `seconds` in all.
+void collective_emulate(void *out, const void *in, size_t in_stride, size_t bytes, int pieces, double seconds);
 
 END_C_LINKAGE

@@ -133,9 +133,10 @@ void device_upload(void *device, const void *host, size_t bytes) {
 
 void device_download(void *host, const void *device, size_t bytes) {
     CUDA_CHECK(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, streams[STREAM_COMPUTE]));
-    CUDA_CHECK(cudaStreamSynchronize(streams[STREAM_COMPUTE]));
+    stream_synchronize(STREAM_COMPUTE);
 }
 
+void stream_synchronize(Stream stream) { CUDA_CHECK(cudaStreamSynchronize(streams[stream])); }
 void device_synchronize(void) { CUDA_CHECK(cudaDeviceSynchronize()); }
 
 Event *event_create(bool timed) {

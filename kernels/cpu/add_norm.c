@@ -1,0 +1,51 @@
+#include "kernels/cpu/common.h"
+
+void add_norm_forward(const Operand *normed, floatX *sum, const floatX *x, const floatX *branch, const Norm *norm,
+                      int rows, int width) {
+    CPU_OP("add_norm_forward");
+    size_t n = (size_t)rows * width;
+    READS(x, n);
+    READS(branch, n);
+    READS(norm->weight, width);
+    WRITES(sum, n);
+    WRITES(normed->data, n);
+#pragma omp parallel for
+    for (size_t at = 0; at < n; at += width) {
+        if (branch) {
+            for (size_t i = at; i < at + width; i++) sum[i] = to_floatX(to_float(x[i]) + to_float(branch[i]));
+        }
+        float row[width];
+        load_floats(row, (branch ? sum : x) + at, width);
+        norm_row_forward(row, row, norm, width);
+        store_floats(normed->data + at, row, width);
+    }
+}
+
+void add_norm_backward(const Operand *d_sum, const Operand *normed_again, const floatX *d_normed, const floatX *sum,
+                       const Norm *norm, int rows, int width, bool accumulate) {
+    CPU_OP("add_norm_backward");
+    size_t n = (size_t)rows * width;
+    READS(d_normed, n);
+    READS(sum, n);
+    READS(norm->weight, width);
+    WRITES(d_sum->data, n);
+    WRITES(norm->gradient, width);
+    if (normed_again) WRITES(normed_again->data, n);
+    float *d_weight = allocate((size_t)STRIPES * width, sizeof *d_weight);
+#pragma omp parallel for
+    for (size_t stripe = 0; stripe < STRIPES; stripe++) {
+        for (size_t at = stripe * width; at < n; at += (size_t)STRIPES * width) {
+            float x[width], d[width];
+            load_floats(x, sum + at, width);
+            load_floats(d, d_normed + at, width);
+            norm_row_backward(d, d_weight + stripe * width, x, norm, width);
+            for (int i = 0; accumulate && i < width; i++) d[i] += to_float(d_sum->data[at + i]);
+            store_floats(d_sum->data + at, d, width);
+            if (normed_again) {
+                norm_row_forward(x, x, norm, width);
+                store_floats(normed_again->data + at, x, width);
+            }
+        }
+    }
+    add_stripes(norm->gradient, d_weight, width);
+}

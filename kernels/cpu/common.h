@@ -1,0 +1,89 @@
+// What the CPU ops share. They run at once, but each declares what it touches, and stream_order.c checks that the
+// same calls would be safe on a GPU's streams.
+#pragma once
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "kernels/kernels.h"
+#include "kernels/profile.h"
+
+// Opens an op that lasts to the end of the enclosing block.
+#define CPU_OP_ON(stream, name, flops) \
+    __attribute__((cleanup(cpu_op_end), unused)) const int op_scope = cpu_op_begin(stream, name, flops)
+#define CPU_OP(name) CPU_OP_ON(STREAM_COMPUTE, name, 0)
+int cpu_op_begin(Stream stream, const char *name, double flops);
+void cpu_op_end(const int *scope);
+
+// `count` elements at `pointer`, which may be NULL.
+#define READS(pointer, count) declare_access(pointer, (size_t)(count) * sizeof *(pointer), false)
+#define WRITES(pointer, count) declare_access(pointer, (size_t)(count) * sizeof *(pointer), true)
+void declare_access(const void *memory, size_t bytes, bool is_write);
+
+static inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+static inline float silu(float x) { return x * sigmoid(x); }
+static inline float silu_derivative(float x) {
+    float s = sigmoid(x);
+    return s * (1 + x * (1 - s));
+}
+
+static inline void load_floats(float *out, const floatX *in, size_t n) {
+    for (size_t i = 0; i < n; i++) out[i] = to_float(in[i]);
+}
+
+static inline void store_floats(floatX *out, const float *in, size_t n) {
+    for (size_t i = 0; i < n; i++) out[i] = to_floatX(in[i]);
+}
+
+static inline float dot(const float *a, const float *b, int n) {
+    float sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int i = 0; i < n; i++) sum += a[i] * b[i];
+    return sum;
+}
+
+// y += a x
+static inline void add_scaled(float *y, float a, const float *x, int n) {
+    for (int i = 0; i < n; i++) y[i] += a * x[i];
+}
+
+// Columns [column, column + width) of an example's rows, as a new (length, width) array, and back.
+static inline float *load_columns(const floatX *in, int stride, Example example, int column, int width) {
+    float *out = allocate((size_t)example.length * width, sizeof *out);
+    for (size_t t = 0; t < (size_t)example.length; t++) {
+        load_floats(out + t * width, in + (example.start + t) * stride + column, width);
+    }
+    return out;
+}
+
+static inline void store_columns(floatX *out, int stride, Example example, int column, int width, const float *in) {
+    for (size_t t = 0; t < (size_t)example.length; t++) {
+        store_floats(out + (example.start + t) * stride + column, in + t * width, width);
+    }
+}
+
+// out = rms(x) * scale, for one row or head.
+static inline void norm_row_forward(float *out, const float *x, const Norm *norm, int n) {
+    float inverse_rms = 1 / sqrtf(dot(x, x, n) / (float)n + norm->eps);
+    for (int i = 0; i < n; i++) out[i] = x[i] * inverse_rms * (norm->offset + norm->weight[i]);
+}
+
+// d holds the gradient of out on entry, and that of x on return. d_weight +=.
+static inline void norm_row_backward(float *d, float *d_weight, const float *x, const Norm *norm, int n) {
+    float inverse_rms = 1 / sqrtf(dot(x, x, n) / (float)n + norm->eps);
+    for (int i = 0; i < n; i++) {
+        d_weight[i] += d[i] * x[i] * inverse_rms;
+        d[i] *= norm->offset + norm->weight[i];
+    }
+    float along_x = dot(d, x, n) * inverse_rms * inverse_rms / (float)n;
+    for (int i = 0; i < n; i++) d[i] = (d[i] - x[i] * along_x) * inverse_rms;
+}
+
+// Sums over rows are taken in this many stripes, whatever the thread count, so that their bits do not depend on it.
+#define STRIPES 16
+
+// total (n) += the stripes of `partial` (STRIPES, n), which is freed.
+static inline void add_stripes(float *total, float *partial, int n) {
+    for (int stripe = 0; stripe < STRIPES; stripe++) add_scaled(total, 1, partial + (size_t)stripe * n, n);
+    free(partial);
+}

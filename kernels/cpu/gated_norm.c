@@ -1,0 +1,62 @@
+#include "kernels/cpu/common.h"
+
+static void head_forward(floatX *out, const float *x, const floatX *z, const Norm *norm, int n) {
+    float normed[n];
+    norm_row_forward(normed, x, norm, n);
+    for (int i = 0; i < n; i++) out[i] = to_floatX(normed[i] * silu(to_float(z[i])));
+}
+
+void gated_norm_forward(const Operand *out, const floatX *x, const floatX *qkvz, const Norm *norm, DeltaShape shape,
+                        int rows) {
+    CPU_OP("gated_norm_forward");
+    int n = shape.head_size, width = delta_value_width(shape), qkvz_width = delta_qkvz_width(shape);
+    READS(x, (size_t)rows * width);
+    READS(qkvz, (size_t)rows * qkvz_width);
+    READS(norm->weight, n);
+    WRITES(out->data, (size_t)rows * width);
+#pragma omp parallel for
+    for (size_t t = 0; t < (size_t)rows; t++) {
+        for (int column = 0; column < width; column += n) {
+            size_t at = t * width + column, z_at = t * qkvz_width + delta_qkv_width(shape) + column;
+            float head[n];
+            load_floats(head, x + at, n);
+            head_forward(out->data + at, head, qkvz + z_at, norm, n);
+        }
+    }
+}
+
+void gated_norm_backward(floatX *d_x, const Operand *d_qkvz, const Operand *out_again, const floatX *d_out,
+                         const floatX *x, const floatX *qkvz, const Norm *norm, DeltaShape shape, int rows) {
+    CPU_OP("gated_norm_backward");
+    int n = shape.head_size, width = delta_value_width(shape), qkvz_width = delta_qkvz_width(shape);
+    READS(d_out, (size_t)rows * width);
+    READS(x, (size_t)rows * width);
+    READS(qkvz, (size_t)rows * qkvz_width);
+    READS(norm->weight, n);
+    WRITES(d_x, (size_t)rows * width);
+    WRITES(d_qkvz->data, (size_t)rows * qkvz_width);
+    WRITES(norm->gradient, n);
+    if (out_again) WRITES(out_again->data, (size_t)rows * width);
+    float *d_weight = allocate((size_t)STRIPES * n, sizeof *d_weight);
+#pragma omp parallel for
+    for (size_t stripe = 0; stripe < STRIPES; stripe++) {
+        for (size_t t = stripe; t < (size_t)rows; t += STRIPES) {
+            for (int column = 0; column < width; column += n) {
+                size_t at = t * width + column, z_at = t * qkvz_width + delta_qkv_width(shape) + column;
+                float head[n], normed[n], d[n];
+                load_floats(head, x + at, n);
+                load_floats(d, d_out + at, n);
+                norm_row_forward(normed, head, norm, n);
+                for (int i = 0; i < n; i++) {
+                    float z = to_float(qkvz[z_at + i]);
+                    d_qkvz->data[z_at + i] = to_floatX(d[i] * normed[i] * silu_derivative(z));
+                    d[i] *= silu(z);
+                }
+                norm_row_backward(d, d_weight + stripe * n, head, norm, n);
+                store_floats(d_x + at, d, n);
+                if (out_again) head_forward(out_again->data + at, head, qkvz + z_at, norm, n);
+            }
+        }
+    }
+    add_stripes(norm->gradient, d_weight, n);
+}

@@ -1,0 +1,110 @@
+// Streams and events on the CPU, where their job is to find missing waits: no comparison of losses would.
+//
+// Each stream has a vector clock: for every stream, the newest of its ops that this one is known to come after. An
+// event copies a clock and a wait merges it. Two overlapping accesses that are not ordered so, one of them a write,
+// would race on a GPU, and end the run here.
+#include <time.h>
+
+#include "kernels/cpu/common.h"
+
+typedef struct {
+    long after[N_STREAMS];
+} Clock;
+
+struct Event {
+    Clock clock;
+    double seconds;
+};
+
+typedef struct {
+    uintptr_t begin, end;
+    bool is_write;
+    long tick;
+    const char *op;
+} Access;
+
+// A stream's accesses, oldest first, that the other stream may not have waited for yet.
+typedef struct {
+    Access *items;
+    size_t count, capacity;
+} AccessList;
+
+_Static_assert(N_STREAMS == 2, "each stream is checked against one other");
+static Clock clocks[N_STREAMS];
+static AccessList unordered[N_STREAMS];
+static Stream current_stream;
+static const char *current_op;
+
+static Stream other_than(Stream stream) { return stream == STREAM_COMPUTE ? STREAM_COLLECTIVE : STREAM_COMPUTE; }
+
+static void merge_clock(Stream stream, const Clock *clock) {
+    Stream other = other_than(stream);
+    clocks[stream].after[other] = MAX(clocks[stream].after[other], clock->after[other]);
+    AccessList *list = &unordered[other];
+    size_t ordered = 0;
+    while (ordered < list->count && list->items[ordered].tick <= clocks[stream].after[other]) ordered++;
+    list->count -= ordered;
+    if (ordered > 0) memmove(list->items, list->items + ordered, list->count * sizeof(Access));
+}
+
+int cpu_op_begin(Stream stream, const char *name, double flops) {
+    current_stream = stream;
+    current_op = name;
+    clocks[stream].after[stream]++;
+    op_begin(name, stream, flops, 0);
+    count_launch();
+    return 0;
+}
+
+void cpu_op_end(const int *scope) {
+    (void)scope;
+    op_end();
+}
+
+void declare_access(const void *memory, size_t bytes, bool is_write) {
+    if (!memory || bytes == 0) return;
+    Access access = {(uintptr_t)memory, (uintptr_t)memory + bytes, is_write,
+                     clocks[current_stream].after[current_stream], current_op};
+    const AccessList *others = &unordered[other_than(current_stream)];
+    for (size_t i = 0; i < others->count; i++) {
+        const Access *earlier = &others->items[i];
+        if (earlier->begin < access.end && access.begin < earlier->end && (is_write || earlier->is_write)) {
+            fail_run("missing wait between streams: %s %s memory that %s may still be %s. This is a bug in train_qwen.",
+                     current_op, is_write ? "writes" : "reads", earlier->op, earlier->is_write ? "writing" : "reading");
+        }
+    }
+    AccessList *list = &unordered[current_stream];
+    if (list->count == list->capacity) {
+        list->capacity = MAX(1024, 2 * list->capacity);
+        Access *grown = allocate(list->capacity, sizeof(Access));
+        if (list->count > 0) memcpy(grown, list->items, list->count * sizeof(Access));
+        free(list->items);
+        list->items = grown;
+    }
+    list->items[list->count++] = access;
+}
+
+Event *event_create(bool timed) {
+    (void)timed;
+    return allocate(1, sizeof(Event));
+}
+
+void event_destroy(Event *event) { free(event); }
+
+void event_record(Event *event, Stream stream) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    *event = (Event){clocks[stream], (double)now.tv_sec + 1e-9 * (double)now.tv_nsec};
+}
+
+void stream_wait(Stream stream, Event *event) { merge_clock(stream, &event->clock); }
+
+double event_seconds(Event *start, Event *stop) { return stop->seconds - start->seconds; }
+
+// Whatever the host has waited for comes before all that it queues later, on either stream.
+void stream_synchronize(Stream stream) { merge_clock(other_than(stream), &clocks[stream]); }
+
+void device_synchronize(void) {
+    stream_synchronize(STREAM_COMPUTE);
+    stream_synchronize(STREAM_COLLECTIVE);
+}
