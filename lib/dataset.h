@@ -10,6 +10,7 @@
 BEGIN_C_LINKAGE
 
 #define TOKEN_IS_TARGET 0x80000000u  // the other bits of a stored token are its id
+#define DATASET_MAX_EXAMPLES (1 << 30)
 
 typedef struct {
     char magic[8];
@@ -53,6 +54,7 @@ char *dataset_check_model(const Dataset *data, const char *model_folder);
 // Random ids, all of them targets. Lengths are `length`, or if that is 0, like ultrachat's and at most `max_length`.
 Dataset dataset_synthetic(int n_examples, int length, int max_length, int vocabulary, uint32_t seed);
 
+int dataset_count_targets(const Dataset *data, int example);  // its first token is never one
 void dataset_close(Dataset *data);
 
 END_C_LINKAGE

@@ -11,6 +11,7 @@
 BEGIN_C_LINKAGE
 
 #define JSON_MAX_BYTES (100 << 20)
+#define JSON_MAX_VALUES (1 << 23)  // a tokenizer of 250,000 tokens has a million
 #define JSON_MAX_DEPTH 64
 
 typedef enum { JSON_NULL, JSON_BOOL, JSON_NUMBER, JSON_STRING, JSON_ARRAY, JSON_OBJECT } JsonType;
