@@ -1,0 +1,35 @@
+"""Downloads a model's safetensors weights, config and tokenizer from the Hugging Face hub into a folder."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from chatdata.errors import InputError, RunError, exit_status
+from chatdata.hub import snapshot
+
+# Weights in other formats, and every subfolder (onnx/, original/, runs/): a checkpoint is its top level.
+NOT_NEEDED = ["*/*", "*.bin", "*.bin.index.json", "*.gguf", "*.onnx", "*.pt", "*.pth", "*.h5", "*.msgpack", "*.ot"]
+
+
+def download(name: str, folder: Path, revision: str | None, weights: bool) -> None:
+    snapshot(name, revision, local_dir=folder, ignore_patterns=NOT_NEEDED + ([] if weights else ["*.safetensors"]))
+    if not (folder / "config.json").exists():
+        raise RunError(f"{name}: no config.json arrived in {folder}: the hub cannot be reached, or this is no model")
+    if weights and not any(folder.glob("*.safetensors")):
+        raise InputError(f"{name}: expected *.safetensors weights in {folder}, found none")
+    print(f"{name} is in {folder}")
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="scripts/download.sh", description=__doc__, allow_abbrev=False)
+    parser.add_argument("name", metavar="NAME", help="such as Qwen/Qwen3.8-27B")
+    parser.add_argument("folder", metavar="DIR", nargs="?", type=Path, help="default: models/ and NAME's last part")
+    parser.add_argument("--revision", help="a commit, tag or branch (default: main)")
+    parser.add_argument("--no-weights", action="store_true", help="enough to tokenize, --plan and --bench")
+    flags = parser.parse_intermixed_args(arguments)
+    folder = flags.folder or Path("models") / Path(flags.name).name
+    return exit_status(lambda: download(flags.name, folder, flags.revision, not flags.no_weights))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

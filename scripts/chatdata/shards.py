@@ -1,0 +1,137 @@
+"""Writes and reads the token shards of docs/formats.md."""
+
+import struct
+import zlib
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import astuple, dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chatdata.errors import InputError
+
+MAGIC = b"QWENSHRD"
+VERSION = 1
+HEADER_FIELDS = struct.Struct("<8sIIIIQQIII8x")  # followed by their checksum
+HEADER_BYTES = HEADER_FIELDS.size + 4
+MASK_BIT = 1 << 31
+NO_LOSS = -100
+SHARD_TOKENS = 1 << 26  # 256 MiB
+
+Example = NDArray[np.uint32]  # as in a shard: each token's id, with MASK_BIT set on targets
+
+
+def make_example(ids: Sequence[int], labels: Sequence[int]) -> Example:
+    example = np.array(ids, dtype=np.uint32)
+    example[np.array(labels) != NO_LOSS] |= MASK_BIT
+    return example
+
+
+def ids_and_labels(example: Example) -> dict[str, list[int]]:
+    ids = (example & (MASK_BIT - 1)).astype(np.int64)
+    return {"input_ids": ids.tolist(), "labels": np.where(example >= MASK_BIT, ids, NO_LOSS).tolist()}
+
+
+def count_targets(example: Example) -> int:
+    """Nothing predicts the first token, so it never counts."""
+    return int(np.count_nonzero(example[1:] >= MASK_BIT))
+
+
+@dataclass
+class Header:
+    set_id: int = 0
+    position: int = 0
+    set_size: int = 0
+    examples: int = 0
+    tokens: int = 0
+    tokenizer_hash: int = 0
+    template_hash: int = 0
+    body_checksum: int = 0
+
+    def pack(self) -> bytes:
+        fields = HEADER_FIELDS.pack(MAGIC, VERSION, *astuple(self))
+        return fields + struct.pack("<I", zlib.crc32(fields))
+
+
+@dataclass
+class ShardWriter:
+    """Streams one split into `folder`. No shard has a valid header until `finish`."""
+
+    folder: Path
+    split: str
+    shard_tokens: int = SHARD_TOKENS
+    headers: list[Header] = field(default_factory=list)
+    lengths: "array[int]" = field(default_factory=lambda: array("I"))  # of the examples in the last shard
+    pending: bytearray = field(default_factory=bytearray)
+
+    def add(self, example: Example) -> None:
+        if self.lengths and self.headers[-1].tokens + len(example) > self.shard_tokens:
+            self._end_shard()
+        if not self.lengths:
+            self.headers.append(Header(position=len(self.headers)))
+            self._path(self.headers[-1]).write_bytes(bytes(HEADER_BYTES))
+        self.headers[-1].examples += 1
+        self.headers[-1].tokens += len(example)
+        self.lengths.append(len(example))
+        self.pending += example.astype("<u4").tobytes()
+        if len(self.pending) >= 1 << 20:
+            self._flush()
+
+    def finish(self, tokenizer_hash: int = 0, template_hash: int = 0) -> list[Path]:
+        if self.lengths:
+            self._end_shard()
+        set_id = zlib.crc32(b"".join(struct.pack("<I", header.body_checksum) for header in self.headers))
+        for header in self.headers:
+            header.set_id, header.set_size = set_id, len(self.headers)
+            header.tokenizer_hash, header.template_hash = tokenizer_hash, template_hash
+            with self._path(header).open("r+b") as file:
+                file.write(header.pack())
+        return [self._path(header) for header in self.headers]
+
+    def _path(self, header: Header) -> Path:
+        return self.folder / f"{self.split}_{header.position:04}.bin"
+
+    def _flush(self) -> None:
+        header = self.headers[-1]
+        header.body_checksum = zlib.crc32(self.pending, header.body_checksum)
+        with self._path(header).open("ab") as file:
+            file.write(self.pending)
+        self.pending.clear()
+
+    def _end_shard(self) -> None:
+        self.pending += np.array(self.lengths, dtype="<u4").tobytes()
+        self._flush()
+        del self.lengths[:]
+
+
+def write_shards(
+    folder: Path,
+    split: str,
+    rows: Iterable[Mapping[str, Sequence[int]]],
+    tokenizer_hash: int = 0,
+    template_hash: int = 0,
+    shard_tokens: int = SHARD_TOKENS,
+) -> list[Path]:
+    """Writes `{"input_ids": ..., "labels": ...}` rows as they are, unchecked, as the split `train` or `val`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    writer = ShardWriter(folder, split, shard_tokens)
+    for row in rows:
+        writer.add(make_example(row["input_ids"], row["labels"]))
+    return writer.finish(tokenizer_hash, template_hash)
+
+
+def read_shard(path: Path) -> tuple[Header, list[Example]]:
+    data = path.read_bytes()
+    header = Header(*HEADER_FIELDS.unpack_from(data)[2:]) if len(data) >= HEADER_BYTES else Header()
+    if data[:HEADER_BYTES] != header.pack() or zlib.crc32(data[HEADER_BYTES:]) != header.body_checksum:
+        raise InputError(f"{path}: not a whole shard of version {VERSION}. Run scripts/tokenize.sh again.")
+    body = np.frombuffer(data, dtype="<u4", offset=HEADER_BYTES)
+    return header, np.split(body[: header.tokens], np.cumsum(body[header.tokens : -1]))
+
+
+def read_shards(folder: Path, split: str = "train") -> list[dict[str, list[int]]]:
+    """The inverse of `write_shards`."""
+    paths = sorted(folder.glob(f"{split}_*.bin"))
+    return [ids_and_labels(example) for path in paths for example in read_shard(path)[1]]

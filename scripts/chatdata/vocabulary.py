@@ -1,0 +1,58 @@
+"""Text to ids, such that a control token counts only where the template wrote it.
+
+The tokenizer finds control tokens in the raw text, and normalises what lies between them afterwards. So a control
+token in users' text is broken with BREAK, which an added normaliser removes: its spelling is then encoded as text.
+"""
+
+import re
+from typing import Any
+
+from tokenizers import AddedToken, Encoding, Tokenizer, normalizers
+
+RESERVED = "\ufdd0\ufdef"  # two noncharacters, which Unicode keeps for a program's own use
+BREAK = RESERVED + "\ufdd1"
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer, eos_token: str | None) -> None:
+        self.tokenizer = tokenizer
+        self.eos_id = tokenizer.token_to_id(eos_token) if eos_token else None
+        added = tokenizer.get_added_tokens_decoder().values()
+        control = [token for token in added if token.special or token.content == eos_token]
+        for token in control:
+            if token.normalized:
+                strips = {"lstrip": token.lstrip, "rstrip": token.rstrip}
+                tokenizer.add_special_tokens([AddedToken(token.content, normalized=False, special=True, **strips)])
+        spellings = sorted((token.content for token in control), key=len, reverse=True)
+        self.control_token = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        self.beginnings = tuple({spelling[:end] for spelling in spellings for end in range(1, len(spelling))})
+        self.normalizer = tokenizer.normalizer or normalizers.Sequence([])
+        # A Sequence does not survive being nested in another, so its steps are spliced in.
+        steps = list(self.normalizer) if isinstance(self.normalizer, normalizers.Sequence) else [self.normalizer]
+        self.mending_normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *steps])
+
+    def escape(self, value: Any) -> Any:
+        """A copy of a JSON value in which no string spells a control token, or can once the template adds to it."""
+        if isinstance(value, str):
+            text = self.control_token.sub(lambda match: match[0][0] + BREAK + match[0][1:], value)
+            return text + BREAK if text.endswith(self.beginnings) else text
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.escape(item) for item in value]
+        return value
+
+    def had_control_token(self, escaped: str) -> bool:
+        """Whether `escape` broke a control token in this text."""
+        return BREAK in escaped and len(self.control_token.findall(escaped)) < len(
+            self.control_token.findall(escaped.replace(BREAK, ""))
+        )
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> Encoding:
+        if BREAK not in text:  # the usual case does not pay for the added normaliser
+            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        self.tokenizer.normalizer = self.mending_normalizer
+        try:
+            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        finally:
+            self.tokenizer.normalizer = self.normalizer
