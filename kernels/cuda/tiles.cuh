@@ -63,16 +63,20 @@ DEVICE Stored &transposed(Transposed<Stored> view) {
     return view.stored;
 }
 
-// Shares a tile's 16-byte pieces among THREADS consecutive threads: calls visit(row, column) for each of this one's.
+// Shares a tile's 16-byte pieces among THREADS consecutive threads, eight to a row. Calls visit(piece, row, offset) for
+// each of this thread's; `offset` is the piece's place in a matrix whose rows lie `stride` elements apart.
 template <int THREADS, typename Stored, typename Visit>
-DEVICE void for_each_piece(Stored &, Visit visit) {
+DEVICE void for_each_piece(Stored &tile, int stride, Visit visit) {
     constexpr int ROWS_AT_ONCE = THREADS / 8;
     static_assert(Stored::ROWS % ROWS_AT_ONCE == 0);
+    int first_row = threadIdx.x % THREADS / 8, first_column = threadIdx.x % 8 * 8;
+    uint4 *first = tile.template at<uint4>(first_row, first_column);
 #pragma unroll
     for (int row = 0; row < Stored::ROWS; row += ROWS_AT_ONCE) {
+        ptrdiff_t offset = (first_row + row) * stride + first_column;
 #pragma unroll
-        for (int column = 0; column < Stored::COLUMNS; column += 64) {
-            visit(row + threadIdx.x % THREADS / 8, column + threadIdx.x % 8 * 8);
+        for (int panel = 0; panel < Stored::COLUMNS / 64; panel++) {
+            visit(first[row * 8 + panel * Stored::PANEL_BYTES / 16], first_row + row, offset + panel * 64);
         }
     }
 }
@@ -81,16 +85,15 @@ DEVICE void for_each_piece(Stored &, Visit visit) {
 // Follow it with commit_copies(), wait_copies(), publish_tiles() and a barrier.
 template <int THREADS, typename Stored>
 DEVICE void load_tile_async(Stored &tile, const bf16 *source, int stride, int valid_rows) {
-    for_each_piece<THREADS>(tile, [&](int row, int column) {
-        copy_async<16>(tile.at(row, column), source + row * stride + column, row < valid_rows);
+    for_each_piece<THREADS>(tile, stride, [&](uint4 &piece, int row, ptrdiff_t offset) {
+        copy_async<16>(&piece, source + offset, row < valid_rows);
     });
 }
 
 template <int THREADS, typename Stored>
 DEVICE void store_tile(bf16 *destination, int stride, Stored &tile, int valid_rows) {
-    for_each_piece<THREADS>(tile, [&](int row, int column) {
-        uint4 piece = *tile.template at<uint4>(row, column);
-        if (row < valid_rows) *reinterpret_cast<uint4 *>(destination + row * stride + column) = piece;
+    for_each_piece<THREADS>(tile, stride, [&](uint4 piece, int row, ptrdiff_t offset) {
+        if (row < valid_rows) *reinterpret_cast<uint4 *>(destination + offset) = piece;
     });
 }
 
@@ -180,10 +183,10 @@ DEVICE void store_registers(Stored &tile, const RegisterTile<N> &x, int first_co
 // Products
 //
 // multiply(d, a, b, add) starts d (64, N) = or += a (64, K) b (K, N). b is a SharedTile or transposed() of one; so is
-// a, or it is a RegisterTile. K is a multiple of 16, and N is 32, 64 or a multiple of 128. All 128 threads call it.
-// Leave d and the operands alone until wait_products<PENDING>(d, ...), which returns once all of this warp's products
-// but the last PENDING are done. Further products may add to d meanwhile. A shared operand may be overwritten after
-// that wait and a barrier.
+// a, or it is a RegisterTile. K is a multiple of 16, and so is N, which on Hopper is 32, 64 or a multiple of 128. All
+// 128 threads call it. Leave d and the operands alone until wait_products<PENDING>(d, ...), which returns once all of
+// this warp's products but the last PENDING are done. Further products may add to d meanwhile. A shared operand may be
+// overwritten after that wait and a barrier.
 
 #if HOPPER_INSTRUCTIONS
 
@@ -227,6 +230,7 @@ DEVICE void settle(RegisterTile<K> &a) {
 template <int N, typename A, typename B>
 DEVICE void start_product(Accumulator<N> &d, A &a, B &b, bool add) {
     constexpr int WIDTH = N < 128 ? N : 128;
+    static_assert(WIDTH == 32 || WIDTH == 64 || N % 128 == 0);
     settle(a);
     pin(d);
     wgmma_fence();
@@ -278,7 +282,7 @@ DEVICE void multiply(Accumulator<N> &d, A &&a, B &&b, bool add = false) {
     using Left = std::remove_reference_t<A>;
     using Right = std::remove_reference_t<B>;
     static_assert(Left::ROWS == 64 && Left::COLUMNS == Right::ROWS && Right::COLUMNS == N, "the shapes do not fit");
-    static_assert(Right::ROWS % 16 == 0 && (N == 32 || N == 64 || N % 128 == 0));
+    static_assert(Right::ROWS % 16 == 0 && N % 16 == 0);
     start_product(d, a, b, add);
 }
 
