@@ -233,6 +233,7 @@ static int compare_texts(const void *a, const void *b) {
 static Safetensors open_indexed_files(const char *folder, const char *index_path) {
     Json *index = json_read_file(index_path);
     const Json *map = json_object(json_get(index, "weight_map"));
+    if (map->count == 0) json_fail(map, "it names no tensor. " FETCH_AGAIN);
     const char **names = allocate(map->count, sizeof *names);
     for (int i = 0; i < map->count; i++) {
         names[i] = json_string(&map->items[i]);
