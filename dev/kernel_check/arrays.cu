@@ -22,7 +22,7 @@ View new_array(const char *name, Type type, size_t element_bytes, size_t rows, s
     CUDA_CHECK(cudaMalloc(&memory, bytes + 2 * GUARD_BYTES));
     set_bytes(memory, GUARD, bytes + 2 * GUARD_BYTES);
     set_bytes(memory + GUARD_BYTES, 0xff, bytes);
-    arrays.push_back(new Storage{name, type, element_bytes, bytes, memory + GUARD_BYTES, nullptr, {}});
+    arrays.push_back(new Storage{name, type, element_bytes, bytes, memory + GUARD_BYTES, nullptr, {}, {}});
     return {arrays.back(), name, 0, rows, columns, columns};
 }
 
@@ -49,6 +49,7 @@ void *data_on_this_side(Storage *storage) {
         device_download(memory, storage->gpu - GUARD_BYTES, storage->bytes + 2 * GUARD_BYTES);
         storage->twin = memory + GUARD_BYTES;
     }
+    if (on_twin) storage->twin_on_gpu.reset();
     return on_twin ? storage->twin : storage->gpu;
 }
 

@@ -66,9 +66,12 @@ static std::vector<RowDifference> differences(const View &view, const View &refe
 
 static std::vector<RowDifference> differences_from_twin(const View &view) {
     if (!view.storage->twin) fail_run("the twin has not used %s", view.name.c_str());
-    Temporary twin(view.storage->bytes);
-    device_upload(twin.data, view.storage->twin, view.storage->bytes);
-    return differences(view, rows_of(view, twin.data));
+    Storage *storage = view.storage;
+    if (!storage->twin_on_gpu) {
+        storage->twin_on_gpu = std::make_unique<Temporary>(storage->bytes);
+        device_upload(storage->twin_on_gpu->data, storage->twin, storage->bytes);
+    }
+    return differences(view, rows_of(view, storage->twin_on_gpu->data));
 }
 
 // "3-7, 64 (6 of 128)": the rows for which `is_bad` holds, or "" if there is none.
@@ -101,7 +104,7 @@ static void judge_errors(const View &view, const std::vector<RowDifference> &row
     double overall = relative(error_squares, reference_squares);
     std::string bad_rows = list_rows(rows.size(), [&](size_t i) { return !(row_error(i) <= limits.worst_row); });
     const char *name = view.name.c_str();
-    note(rows.size() > 1 ? text("%s %.1e/%.1e", name, overall, worst) : text("%s %.1e", name, overall));
+    note_error(view.name, overall, rows.size() > 1 ? worst : NAN);
     expect(std::isfinite(reference_squares), text("%s: the reference is not finite", name));
     expect(overall <= limits.overall, text("%s: error %.2e is over %.1e", name, overall, limits.overall));
     expect(bad_rows.empty(), text("%s: over %.1e in rows %s", name, limits.worst_row, bad_rows.c_str()));

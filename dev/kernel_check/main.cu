@@ -6,8 +6,10 @@
 #include <stdio.h>
 
 #include <algorithm>
+#include <cmath>
 #include <filesystem>
 #include <list>
+#include <utility>
 
 #include "dev/kernel_check/internal.cuh"
 
@@ -22,13 +24,28 @@ static std::vector<Case> &cases() {
     return all;
 }
 
+struct Error {
+    std::string name;
+    double overall, worst_row;  // the latter is NaN for an array of one row
+};
+
 static Size present_size;
+static std::vector<Error> errors;
 static std::string notes, complaints;
 static char *workspace_memory;
 static double copy_bytes_per_second;
 
 void add_case(Size size, const std::string &name, Action body) { cases().push_back({size, name, body}); }
 void note(const std::string &words) { notes += "  " + words; }
+
+void note_error(const std::string &name, double overall, double worst_row) {
+    for (Error &error : errors) {
+        if (error.name != name) continue;
+        error = {name, fmax(error.overall, overall), fmax(error.worst_row, worst_row)};
+        return;
+    }
+    errors.push_back({name, overall, worst_row});
+}
 
 void expect(bool condition, const std::string &complaint) {
     if (!condition) complaints += "       " + complaint + "\n";
@@ -142,7 +159,12 @@ static bool passes(const Case &c) {
     fflush(stdout);  // a crash or a hang then names its case
     c.body();
     free_arrays();
-    printf(" %s%s\n%s", complaints.empty() ? "ok  " : "FAIL", notes.c_str(), complaints.c_str());
+    printf(complaints.empty() ? " ok  " : " FAIL");
+    for (const Error &error : std::exchange(errors, {})) {
+        printf("  %s %.1e", error.name.c_str(), error.overall);
+        if (!std::isnan(error.worst_row)) printf("/%.1e", error.worst_row);
+    }
+    printf("%s\n%s", notes.c_str(), complaints.c_str());
     return complaints.empty();
 }
 

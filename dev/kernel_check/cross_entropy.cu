@@ -1,0 +1,59 @@
+#include <cmath>
+
+#include "dev/kernel_check/harness.cuh"
+
+static constexpr int QWEN_VOCABULARY = 248320;
+static constexpr float GRADIENT_SCALE = 1.0f / 7000;
+static constexpr Limits LOSS = {1e-6, 1e-6};
+
+// The target's element is most of a row's norm, and one last place of it may differ.
+static constexpr Limits GRADIENT = {1e-3, 0x1p-7};
+
+static void check_cross_entropy(int rows, int vocabulary) {
+    auto logits = normal("logits", rows, vocabulary, 4);
+    fill_normal(logits.rows(0, 1), 10, 200);  // exp() overflows
+    fill_normal(logits.rows(1, 1), 10, -200);
+    fill_normal(logits.rows(2, 1), 1, NAN);  // without a target it must not matter
+    std::vector<int> targets(rows);
+    for (int row = 0; row < rows; row++) targets[row] = row % 5 == 2 ? -1 : row * 11 % MIN(vocabulary, 40);
+    targets[0] = 0, targets[1] = vocabulary - 1, targets[3] = vocabulary / 2;
+    auto target_array = from_values("targets", 1, rows, targets);
+    auto loss = from_values<double>("loss", 1, 1, {3.0}), loss_alone = copy_of(loss);
+    run_both([&] {
+        OP(cross_entropy)(loss_alone, logits.operand(), target_array, rows, vocabulary, GRADIENT_SCALE, false);
+        OP(cross_entropy)(loss, logits.operand(), target_array, rows, vocabulary, GRADIENT_SCALE, true);
+    });
+    expect_close(loss, LOSS);
+    expect_same_bits(loss_alone, loss);
+    expect_close(logits, GRADIENT);
+    if (vocabulary > 40) expect_close(logits.rows(4, rows - 4).columns(40, vocabulary - 40, "non-targets"), GRADIENT);
+}
+
+// The last rows lie beyond 2^31 logits. They must get what they get as a chunk of their own.
+static void check_long_chunk() {
+    constexpr int ROWS = 9000, LAST = 400;
+    auto logits = normal("logits", ROWS, QWEN_VOCABULARY, 4);
+    Array<floatX> alone = {copy_of(logits.rows(ROWS - LAST, LAST))};
+    auto targets = from_values("targets", 1, ROWS, std::vector<int>(ROWS, QWEN_VOCABULARY - 1));
+    auto loss = from_values<double>("loss", 1, 1, {0.0}), loss_in_parts = copy_of(loss);
+    auto run = [&](double *sum, Array<floatX> chunk, int rows, bool backward) {
+        OP(cross_entropy)(sum, chunk.operand(), targets, rows, QWEN_VOCABULARY, GRADIENT_SCALE, backward);
+    };
+    run_both([&] { run(loss_in_parts, alone, LAST, true); });
+    expect_close(alone, GRADIENT);
+    run_gpu([&] {
+        run(loss_in_parts, logits, ROWS - LAST, false);
+        run(loss, logits, ROWS, true);
+    });
+    expect_same_bits(logits.rows(ROWS - LAST, LAST), alone);
+    expect_close(loss, loss_in_parts, {1e-12, 1e-12});
+    time_gpu("4096 rows", [&] { run(loss, logits, 4096, true); });
+    time_gpu("loss only", [&] { run(loss, logits, 4096, false); });
+}
+
+CASES {
+    for (int vocabulary : {5, 1001, 49152, 150001, QWEN_VOCABULARY}) {
+        add_case(SMALL, text("cross_entropy 7 x %d", vocabulary), [=] { check_cross_entropy(7, vocabulary); });
+    }
+    add_case(LARGE, "cross_entropy 9000 x 248320", check_long_chunk);
+}

@@ -1,0 +1,40 @@
+#include <algorithm>
+#include <numeric>
+
+#include "dev/kernel_check/harness.cuh"
+
+// As in text, a few tokens are frequent and most appear once or never. The last of the vocabulary is among them.
+static std::vector<int> skewed_tokens(int rows, int vocabulary) {
+    std::vector<int> tokens(rows);
+    for (int row = 0; row < rows; row++) {
+        uint32_t draw = random_bits(1, row);
+        tokens[row] = vocabulary - 1 - (int)(draw % vocabulary >> random_bits(2, row) % 18);
+    }
+    return tokens;
+}
+
+static void check_embedding(int rows, int vocabulary, int width) {
+    std::vector<int> tokens = skewed_tokens(rows, vocabulary), index = tokens, order(rows);
+    std::iota(order.begin(), order.end(), 0);
+    std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return tokens[a] < tokens[b]; });
+    for (int row = 3; row < rows; row += 100) index[row] = -1;
+    auto token_array = from_values("tokens", 1, rows, tokens), index_array = from_values("index", 1, rows, index);
+    auto rows_by_token = from_values("rows_by_token", 1, rows, order);
+    auto table = normal("table", vocabulary, width), out = poisoned("out", rows, width);
+    auto d_out = normal("d_out", rows, width);
+    Action forward = [&] { OP(select_rows)(out, table, index_array, rows, width); };
+    Action backward = [&] {
+        OP(embedding_backward)(table, d_out, token_array, rows_by_token, rows, vocabulary, width);
+    };
+    run_both([&] { forward(), backward(); });
+    expect_twin_bits(out);
+    expect_twin_bits(table);
+    time_gpu("select", forward);
+    time_gpu("backward", backward);
+}
+
+CASES {
+    add_case(SMALL, "embedding 1 of 3 x 8", [] { check_embedding(1, 3, 8); });
+    add_case(SMALL, "embedding 300 of 1001 x 1096", [] { check_embedding(300, 1001, 1096); });
+    add_case(LARGE, "embedding 8192 of 32768 x 5120", [] { check_embedding(8192, 32768, 5120); });
+}
