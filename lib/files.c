@@ -134,6 +134,25 @@ void sync_directory(const char *path) {
     close(descriptor);
 }
 
+void rename_path(const char *from, const char *to) {
+    if (rename(from, to) != 0) fail_run("%s: cannot rename to %s: %s.", from, to, strerror(errno));
+}
+
+uint64_t tree_bytes(const char *path) {
+    struct stat status;
+    if (lstat(path, &status) != 0) return 0;
+    if (!S_ISDIR(status.st_mode)) return S_ISREG(status.st_mode) ? status.st_size : 0;
+    uint64_t bytes = 0;
+    Listing listing = list_directory(path);
+    for (int i = 0; i < listing.count; i++) {
+        char *child = format_text("%s/%s", path, listing.names[i]);
+        bytes += tree_bytes(child);
+        free(child);
+    }
+    listing_free(&listing);
+    return bytes;
+}
+
 static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place) {
     (void)status, (void)kind, (void)place;
     return remove(path);

@@ -31,7 +31,9 @@ bool path_exists(const char *path);  // a dangling link does, so that opening it
 bool is_directory(const char *path);
 void make_directories(const char *path);  // with its parents
 void sync_directory(const char *path);
-void remove_tree(const char *path);  // removes links, never what they lead to; nothing there is no error
+void rename_path(const char *from, const char *to);
+uint64_t tree_bytes(const char *path);  // of the regular files in it, not following links; 0 if nothing is there
+void remove_tree(const char *path);     // removes links, never what they lead to; nothing there is no error
 
 typedef struct {
     char **names;  // in byte order, without "." and ".."

@@ -22,10 +22,8 @@ static const struct {
     const char *name;
     size_t bytes;
 } DTYPES[] = {
-    [DTYPE_OTHER] = {"", 0},
-    [DTYPE_BF16] = {"BF16", 2},
-    [DTYPE_F16] = {"F16", 2},
-    [DTYPE_F32] = {"F32", 4},
+    [DTYPE_OTHER] = {"", 0},  [DTYPE_BF16] = {"BF16", 2}, [DTYPE_F16] = {"F16", 2},
+    [DTYPE_F32] = {"F32", 4}, [DTYPE_I8] = {"I8", 1},
 };
 
 size_t dtype_bytes(Dtype dtype) { return DTYPES[dtype].bytes; }
@@ -46,8 +44,15 @@ static uint16_t f16_nearest(float x) {
     return sign | (magnitude - (112u << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
 }
 
+static int8_t i8_nearest(float x) { return (int8_t)rintf(MIN(MAX(x, -128.0f), 127.0f)); }
+
 // Both directions go through a block on the stack, and in the order that lets them work in place.
 #define BLOCK 1024
+
+typedef union {
+    uint16_t halves[BLOCK];
+    int8_t bytes[BLOCK];
+} Block;
 
 void floats_from_dtype(float *out, const void *in, size_t count, Dtype dtype) {
     if (dtype == DTYPE_F32) {
@@ -56,11 +61,12 @@ void floats_from_dtype(float *out, const void *in, size_t count, Dtype dtype) {
     }
     for (size_t end = count, n; end > 0; end -= n) {
         n = MIN(end, BLOCK);
-        uint16_t block[BLOCK];
-        memcpy(block, (const char *)in + (end - n) * sizeof *block, n * sizeof *block);
-        for (size_t i = 0; i < n; i++) {
-            out[end - n + i] = dtype == DTYPE_BF16 ? bf16_to_float((bf16){block[i]}) : f16_to_float(block[i]);
-        }
+        Block block;
+        memcpy(&block, (const char *)in + (end - n) * dtype_bytes(dtype), n * dtype_bytes(dtype));
+        float *values = out + end - n;
+        for (size_t i = 0; dtype == DTYPE_BF16 && i < n; i++) values[i] = bf16_to_float((bf16){block.halves[i]});
+        for (size_t i = 0; dtype == DTYPE_F16 && i < n; i++) values[i] = f16_to_float(block.halves[i]);
+        for (size_t i = 0; dtype == DTYPE_I8 && i < n; i++) values[i] = block.bytes[i];
     }
 }
 
@@ -71,11 +77,12 @@ void floats_to_dtype(void *out, const float *in, size_t count, Dtype dtype) {
     }
     for (size_t start = 0; start < count; start += BLOCK) {
         size_t n = MIN(count - start, BLOCK);
-        uint16_t block[BLOCK];
-        for (size_t i = 0; i < n; i++) {
-            block[i] = dtype == DTYPE_BF16 ? bf16_nearest(in[start + i]).bits : f16_nearest(in[start + i]);
-        }
-        memcpy((char *)out + start * sizeof *block, block, n * sizeof *block);
+        Block block;
+        const float *values = in + start;
+        for (size_t i = 0; dtype == DTYPE_BF16 && i < n; i++) block.halves[i] = bf16_nearest(values[i]).bits;
+        for (size_t i = 0; dtype == DTYPE_F16 && i < n; i++) block.halves[i] = f16_nearest(values[i]);
+        for (size_t i = 0; dtype == DTYPE_I8 && i < n; i++) block.bytes[i] = i8_nearest(values[i]);
+        memcpy((char *)out + start * dtype_bytes(dtype), &block, n * dtype_bytes(dtype));
     }
 }
 

@@ -8,7 +8,7 @@ BEGIN_C_LINKAGE
 #define TENSOR_MAX_DIMS 8
 
 // Tensors of the other dtypes are listed, and can be copied, but not converted.
-typedef enum { DTYPE_OTHER, DTYPE_BF16, DTYPE_F16, DTYPE_F32 } Dtype;
+typedef enum { DTYPE_OTHER, DTYPE_BF16, DTYPE_F16, DTYPE_F32, DTYPE_I8 } Dtype;
 
 typedef struct {
     const char *name;
@@ -47,7 +47,7 @@ const StoredTensor *safetensors_find(const Safetensors *checkpoint, const char *
 void safetensors_read(float *out, const Safetensors *checkpoint, const StoredTensor *tensor, uint64_t first,
                       size_t count);
 
-// These three take BF16, F16 and F32. `out` and `in` may be the same buffer.
+// These three take any dtype but DTYPE_OTHER; I8 saturates. `out` and `in` may be the same buffer.
 size_t dtype_bytes(Dtype dtype);
 void floats_from_dtype(float *out, const void *in, size_t count, Dtype dtype);
 void floats_to_dtype(void *out, const float *in, size_t count, Dtype dtype);  // to nearest, ties to even

@@ -78,11 +78,22 @@ static void removing_a_tree_never_follows_a_link(void) {
     CHECK(!path_exists("tree") && !path_exists("link") && !path_exists("slashed") && path_exists("kept/file"));
 }
 
+static void a_tree_is_measured_and_renamed(void) {
+    make_directories("tree/inner");
+    write_text("tree/a", "123");
+    write_text("tree/inner/b", "4567");
+    CHECK(symlink("inner", "tree/link") == 0);
+    rename_path("tree", "moved");
+    CHECK(tree_bytes("moved") == 7 && tree_bytes("moved/a") == 3 && tree_bytes("tree") == 0);
+    CHECK_FAILS(rename_path("tree", "moved"), EXIT_RUN_FAILED, "tree: cannot rename to moved: No such file*");
+}
+
 int main(void) {
     RUN(writers_share_a_file_at_offsets);
     RUN(what_is_not_a_file_is_named);
     RUN(a_failed_write_fails_the_run);
     RUN(folders_are_made_and_listed_in_order);
     RUN(removing_a_tree_never_follows_a_link);
+    RUN(a_tree_is_measured_and_renamed);
     return tests_exit_status();
 }

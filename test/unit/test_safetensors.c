@@ -49,32 +49,41 @@ static void half_formats_round_to_nearest_even(void) {
     check_half_format(DTYPE_BF16, 7, 127);
 }
 
+static void i8_rounds_and_saturates(void) {
+    float values[] = {-300, -128, -1.5f, 2.5f, 127, INFINITY};
+    const float expected[] = {-128, -128, -2, 2, 127, 127};
+    floats_to_dtype(values, values, COUNT_OF(values), DTYPE_I8);
+    floats_from_dtype(values, values, COUNT_OF(values), DTYPE_I8);
+    for (int i = 0; i < COUNT_OF(values); i++) CHECK(values[i] == expected[i]);
+}
+
 static void written_tensors_read_back_in_pieces(void) {
     enum { ROWS = 7, COLUMNS = 429, N = ROWS * COLUMNS };
     StoredTensor written[] = {{.name = "z", .dtype = DTYPE_F32, .n_dims = 2, .shape = {ROWS, COLUMNS}},
                               {.name = "a\"quoted", .dtype = DTYPE_BF16, .n_dims = 1, .shape = {N}},
-                              {.name = "m", .dtype = DTYPE_F16, .n_dims = 3, .shape = {COLUMNS, 1, ROWS}}};
+                              {.name = "m", .dtype = DTYPE_F16, .n_dims = 3, .shape = {COLUMNS, 1, ROWS}},
+                              {.name = "low", .dtype = DTYPE_I8, .n_dims = 1, .shape = {N}}};
     float values[N];
     File file = file_create("model.safetensors");
-    uint64_t file_bytes = safetensors_write_header(&file, written, 3);
-    CHECK(safetensors_write_header(NULL, written, 3) == file_bytes && written[0].offset % 8 == 0);
-    for (int t = 0; t < 3; t++) {
-        for (int i = 0; i < N; i++) values[i] = (float)(i % 251 - t);
+    uint64_t file_bytes = safetensors_write_header(&file, written, 4);
+    CHECK(safetensors_write_header(NULL, written, 4) == file_bytes && written[0].offset % 8 == 0);
+    for (int t = 0; t < 4; t++) {
+        for (int i = 0; i < N; i++) values[i] = (float)(i % 101 - t);
         floats_to_dtype(values, values, N, written[t].dtype);
         file_write(&file, values, written[t].bytes, written[t].offset);
     }
     file_close(&file);
 
     Safetensors checkpoint = safetensors_open(".");
-    CHECK(checkpoint.n_tensors == 3 && !checkpoint.has_index && checkpoint.files[0].file.bytes == file_bytes);
+    CHECK(checkpoint.n_tensors == 4 && !checkpoint.has_index && checkpoint.files[0].file.bytes == file_bytes);
     CHECK(!safetensors_find(&checkpoint, "a"));
     CHECK_TEXT(shape_text(checkpoint.tensors[2].shape, checkpoint.tensors[2].n_dims).text, "[429, 1, 7]");
-    for (int t = 0; t < 3; t++) {
+    for (int t = 0; t < 4; t++) {
         const StoredTensor *tensor = safetensors_find(&checkpoint, written[t].name);
         CHECK(tensor == &checkpoint.tensors[t] && tensor->offset == written[t].offset && tensor->elements == N);
         values[N - 10] = -99;
         safetensors_read(values, &checkpoint, tensor, 5, N - 10);
-        for (int i = 0; i < N - 10; i++) CHECK(values[i] == (float)((i + 5) % 251 - t));
+        for (int i = 0; i < N - 10; i++) CHECK(values[i] == (float)((i + 5) % 101 - t));
         CHECK(values[N - 10] == -99);
         CHECK_REFUSED(safetensors_read(values, &checkpoint, tensor, N - 1, 2), "*has 3,003 elements, too few*");
     }
@@ -161,6 +170,7 @@ static void an_index_names_files_of_its_folder(void) {
 
 int main(void) {
     RUN(half_formats_round_to_nearest_even);
+    RUN(i8_rounds_and_saturates);
     RUN(written_tensors_read_back_in_pieces);
     RUN(offsets_beyond_4_gib_and_other_dtypes);
     RUN(damaged_headers_are_refused);
