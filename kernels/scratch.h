@@ -3,12 +3,17 @@
 
 #include "kernels/kernels.h"
 
-// What delta_rule_forward() leaves for delta_rule_backward(): each tile's inverse and incoming state, in bf16.
+// A tile's two triangular matrices, in bf16 blocks of 8 x 8, and four floats a row.
+#define DELTA_TERMS_BYTES (2 * TILE_ROWS * (TILE_ROWS + 8) + 16 * TILE_ROWS)
+
+// What delta_rule_forward() leaves for delta_rule_backward(): each tile's terms, incoming state and updates.
 static inline size_t delta_rule_saved_bytes(DeltaShape shape, int n_tiles) {
-    return (size_t)n_tiles * shape.value_heads * (TILE_ROWS * TILE_ROWS + shape.head_size * shape.head_size) * 2;
+    size_t per_head = DELTA_TERMS_BYTES + (size_t)(shape.head_size + TILE_ROWS) * shape.head_size * sizeof(bf16);
+    return per_head * shape.value_heads * n_tiles;
 }
 
-// What either direction may overwrite while it runs.
+// What either direction may overwrite while it runs: each tile's terms, or the gradient of its outgoing state.
 static inline size_t delta_rule_scratch_bytes(DeltaShape shape, int n_tiles) {
-    return (size_t)n_tiles * shape.value_heads * (TILE_ROWS + shape.head_size) * shape.head_size * 2;
+    size_t state_bytes = (size_t)shape.head_size * shape.head_size * sizeof(bf16);
+    return MAX((size_t)DELTA_TERMS_BYTES, state_bytes) * shape.value_heads * n_tiles;
 }
