@@ -34,6 +34,12 @@ DEVICE float fast_exp2(float x) {
     return x;
 }
 
+// 1 / x within 1 ulp.
+DEVICE float fast_reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 // Starts copying 4 or 16 bytes, or filling them with zeros if not `valid`.
 template <int BYTES>
 DEVICE void copy_async(void *shared, const void *global, bool valid) {
