@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 def write_qwen_tokenizer(merges_file: Path, settings_file: Path, folder: Path) -> None:
     """The ids are the 256 bytes, one for each merge, then the added tokens. Good for tests, not for real weights."""
     settings = json.loads(settings_file.read_text("utf-8"))
-    merges = [tuple(line.split(" ")) for line in merges_file.read_text("utf-8").splitlines()]
+    merges = [(left, right) for left, right in map(str.split, merges_file.read_text("utf-8").splitlines())]
     tokens = sorted(pre_tokenizers.ByteLevel.alphabet()) + ["".join(merge) for merge in merges]
     added = {int(number): token for number, token in settings["added_tokens_decoder"].items()}
     # The real vocabulary has 201 more entries than the merges explain. Fillers keep the added tokens at their ids.

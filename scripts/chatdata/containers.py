@@ -46,7 +46,7 @@ def data_files(folder: Path) -> list[Path]:
 
 def find_files(patterns: Iterable[str]) -> list[Path]:
     """Files, folders and globs, as a list of files."""
-    files = []
+    files: list[Path] = []
     for pattern in patterns:
         names = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
         if not names:
@@ -72,13 +72,14 @@ class CountedFile(io.FileIO):
         return count
 
 
-def read_stream(path: Path, file: io.BufferedReader, columns: Columns, encoding: str | None) -> Iterator[Row]:
+def read_stream(path: Path, file: "io.BufferedReader[Any]", columns: Columns, encoding: str | None) -> Iterator[Row]:
     name, suffix = str(path), suffix_of(path)
     if file.peek().startswith(b"\x1f\x8b"):
         file = io.BufferedReader(gzip.GzipFile(fileobj=file), HEAD_BYTES)
     head = file.peek()
     if head.startswith(b"PAR1"):
-        return table_rows.read_parquet(name, file)
+        yield from table_rows.read_parquet(name, file)
+        return
     for magic, kind in OTHER_CONTAINERS.items():
         if head.startswith(magic):
             raise InputError(f"{name}: expected JSONL, JSON, CSV, TSV or parquet, but this is {kind}")
@@ -86,14 +87,16 @@ def read_stream(path: Path, file: io.BufferedReader, columns: Columns, encoding:
         raise InputError(f"{name}: not a parquet file: it does not start with PAR1")
 
     encoding = encoding or json.detect_encoding(head)
-    # Bytes that do not decode become lone surrogates, so that the error can name their row.
-    text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
     start = head.decode(encoding, errors="replace").lstrip("\ufeff \t\r\n")
-    if start and (suffix in (".csv", ".tsv") or (suffix not in SUFFIXES and start[0] not in "[{")):
-        return table_rows.read_delimited(name, text, columns, tabs_first=suffix == ".tsv")
-    if SPANS_LINES.match(start) or suffix == ".json":
-        return json_rows.read_values(name, text)
-    return json_rows.read_lines(name, text)
+    first_line, more, _ = start.partition("\n")
+    # Bytes that do not decode become lone surrogates, so that the error can name their row.
+    with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
+        if start and (suffix in (".csv", ".tsv") or (suffix not in SUFFIXES and start[0] not in "[{")):
+            yield from table_rows.read_delimited(name, text, columns, tabs_first=suffix == ".tsv")
+        elif SPANS_LINES.match(start) or (suffix == ".json" and more and not first_line.rstrip().endswith("}")):
+            yield from json_rows.read_values(name, text)
+        else:
+            yield from json_rows.read_lines(name, text)
 
 
 def read_rows(path: Path, columns: Columns, encoding: str | None, on_read: Callable[[int], object]) -> Iterator[Row]:

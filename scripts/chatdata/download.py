@@ -1,18 +1,31 @@
 """Downloads a model's safetensors weights, config and tokenizer from the Hugging Face hub into a folder."""
 
 import argparse
+import shutil
 import sys
 from pathlib import Path
 
 from chatdata.errors import InputError, RunError, exit_status
-from chatdata.hub import snapshot
+from chatdata.hub import offline, snapshot
 
-# Weights in other formats, and every subfolder (onnx/, original/, runs/): a checkpoint is its top level.
-NOT_NEEDED = ["*/*", "*.bin", "*.bin.index.json", "*.gguf", "*.onnx", "*.pt", "*.pth", "*.h5", "*.msgpack", "*.ot"]
+SUBFOLDERS = "*/*"  # such as onnx/ and original/: a checkpoint is its top level
+NOT_NEEDED = [SUBFOLDERS, "*.bin", "*.bin.index.json", "*.gguf", "*.onnx", "*.pt", "*.pth", "*.h5", "*.msgpack", "*.ot"]
+
+
+def copy_from_cache(cached: Path, folder: Path, ignored: list[str]) -> None:
+    """The library fills a folder only when it can ask the hub."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in cached.iterdir():
+        if path.is_file() and not any(map(path.match, set(ignored) - {SUBFOLDERS})):
+            shutil.copyfile(path, folder / ".unfinished").replace(folder / path.name)
 
 
 def download(name: str, folder: Path, revision: str | None, weights: bool) -> None:
-    snapshot(name, revision, local_dir=folder, ignore_patterns=NOT_NEEDED + ([] if weights else ["*.safetensors"]))
+    ignored = NOT_NEEDED + ([] if weights else ["*.safetensors"])
+    if offline():
+        copy_from_cache(snapshot(name, revision, ignore_patterns=ignored), folder, ignored)
+    else:
+        snapshot(name, revision, local_dir=folder, ignore_patterns=ignored)
     if not (folder / "config.json").exists():
         raise RunError(f"{name}: no config.json arrived in {folder}: the hub cannot be reached, or this is no model")
     if weights and not any(folder.glob("*.safetensors")):

@@ -16,7 +16,7 @@ from chatdata.reasoning import has_stray_tag, with_reasoning_field
 from chatdata.rows import Row
 from chatdata.shards import MASK_BIT, Example, count_targets, make_example
 from chatdata.template import Answer, ChatTemplate
-from chatdata.vocabulary import RESERVED, Vocabulary
+from chatdata.vocabulary import Vocabulary, check_characters
 
 
 class Note(Enum):
@@ -30,6 +30,7 @@ class Note(Enum):
     CONTROL_TOKEN = "with a control token in the text, encoded as plain text"
     STRAY_TAG = "with a stray think tag inside an answer, left as it is"
     EMPTY_ANSWER = "with an empty answer, which teaches the model to stop at once"
+    NULL_ARGUMENT = "with a tool argument that is null, which the model will learn to write"
     REASONING_OFF = "with reasoning that --thinking off removed"
     REASONING_LOST = "with reasoning that the template leaves out"
     TOOLS_LOST = "with tools or tool calls that the template leaves out"
@@ -54,7 +55,7 @@ class Outcome:
     example: Example | None = None  # None if the row is bad or dropped
     problem: BadRow | None = None
     notes: set[Note] = field(default_factory=set)
-    unused_columns: list[str] = field(default_factory=list)
+    columns: dict[str, bool] = field(default_factory=dict)  # and whether each was used
     template_hash: int = 0
 
 
@@ -63,15 +64,6 @@ class Encoded:
     example: Example
     notes: set[Note] = field(default_factory=set)
     answer_ends: list[tuple[int, int]] = field(default_factory=list)  # (turns, tokens) up to each answer's end
-
-
-def check_characters(text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        near = ascii(text[max(error.start - 20, 0) : error.end + 20])
-        detail = f"near {near}. If the file is not UTF-8, name its encoding, such as --encoding cp1252"
-        raise BadRow("invalid Unicode", detail) from None
 
 
 def losses_in_rendering(chat: Chat, answers: list[Answer]) -> set[Note]:
@@ -127,14 +119,14 @@ class Encoder:
         if isinstance(row.value, BadRow):
             return Outcome(row.where, problem=row.value)
         try:
-            content, unused = parse_row(row.value, self.options.columns)
+            content, columns = parse_row(row.value, self.options.columns)
             example, notes = self._fit(content)
             if example is not None:
                 self._check_ids(int((example & (MASK_BIT - 1)).max()))
         except BadRow as problem:
             return Outcome(row.where, problem=problem)
         template = self.checkpoint.template if isinstance(content, Chat) else None
-        return Outcome(row.where, example, None, notes, unused, zlib.crc32(template.encode()) if template else 0)
+        return Outcome(row.where, example, None, notes, columns, zlib.crc32(template.encode()) if template else 0)
 
     def _fit(self, content: Chat | Text | Ids) -> tuple[Example | None, set[Note]]:
         limit = self.options.max_tokens
@@ -152,8 +144,13 @@ class Encoder:
         # A shorter chat may render differently, so the ends only say where to start trying.
         fitting = sum(tokens <= limit for _, tokens in whole.answer_ends)
         for turns, _ in reversed(whole.answer_ends[: fitting + 1]):
-            shorter = self._encode(Chat(content.messages[:turns], content.tools))
-            if len(shorter.example) <= limit and count_targets(shorter.example):
+            try:
+                shorter = self._encode(Chat(content.messages[:turns], content.tools))
+            except BadRow:  # what is left is no chat, such as a greeting before the first question
+                break
+            if not count_targets(shorter.example):
+                break
+            if len(shorter.example) <= limit:
                 return shorter.example, shorter.notes | {Note.TRIMMED}
         return None, {Note.NO_ANSWER_FITS}
 
@@ -178,8 +175,6 @@ class Encoder:
     def _encode_text(self, text: str) -> Encoded:
         check_characters(text)
         vocabulary, notes = self.vocabulary, set()
-        if RESERVED in text:
-            raise BadRow("reserved characters", "the text holds the noncharacters U+FDD0 U+FDEF. Remove them")
         if not text.strip():
             ids = []
         elif self.options.rendered_text:
@@ -206,8 +201,12 @@ class Encoder:
                         notes.add(Note.REASONING_OFF)
                     if has_stray_tag(message):
                         notes.add(Note.STRAY_TAG)
-                if not message["content"].strip() and not message.get("tool_calls") and message.get("weight", 1):
-                    notes.add(Note.EMPTY_ANSWER)
+                if not message["content"].strip() and not message.get("tool_calls"):
+                    message = {**message, "content": ""}
+                    if message.get("weight", 1):
+                        notes.add(Note.EMPTY_ANSWER)
+                if any(None in call["function"]["arguments"].values() for call in message.get("tool_calls", [])):
+                    notes.add(Note.NULL_ARGUMENT)
             messages.append(message)
         if chat.tools and "tools" not in self.template.reads:
             notes.add(Note.TOOLS_LOST)
@@ -217,7 +216,6 @@ class Encoder:
         chat, notes = self._prepare(chat)
         thinking = self.options.thinking == "on" or any(turn.get("reasoning_content") for turn in chat.messages)
         text, answers = self.template.render_with_answers(chat, thinking and self.options.thinking != "off")
-        check_characters(text)
         notes |= losses_in_rendering(chat, answers)
         if self.vocabulary.had_control_token(text):
             notes.add(Note.CONTROL_TOKEN)
@@ -225,9 +223,14 @@ class Encoder:
         encoding = self.vocabulary.encode(text)
         example = np.array(encoding.ids, dtype=np.uint32)
 
+        def end_of(token: int) -> int:
+            span = encoding.token_to_chars(token)
+            assert span
+            return span[1]
+
         def tokens_up_to(position: int) -> int:
             """How many tokens end at or before this character."""
-            return bisect.bisect(range(len(example)), position, key=lambda token: encoding.token_to_chars(token)[1])
+            return bisect.bisect(range(len(example)), position, key=end_of)
 
         trained = [answer for answer in answers if chat.messages[answer.turn].get("weight", 1)]
         for answer in trained[-1:] if self.options.loss == "last" else trained:

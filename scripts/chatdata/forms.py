@@ -139,8 +139,8 @@ def parse_chat(fields: dict[str, Any], form: tuple[str, ...]) -> Chat:
     return Chat(messages, parse_tools(first_of(fields, "tools", "functions")))
 
 
-def parse_row(value: Any, columns: Columns) -> tuple[Chat | Text | Ids, list[str]]:
-    """The row's content, and the names of the columns that play no part in it."""
+def parse_row(value: Any, columns: Columns) -> tuple[Chat | Text | Ids, dict[str, bool]]:
+    """The row's content, and for each of its columns whether it plays a part in that."""
     fields = fields_of(value, "the row", columns.canonical)
     form = columns.form_of(fields)
     # A pair that lacks one side must not pass as plain text because it also has a `text` column.
@@ -151,9 +151,9 @@ def parse_row(value: Any, columns: Columns) -> tuple[Chat | Text | Ids, list[str
         if fields.get(name) not in (None, "", "[]", []):
             raise BadRow("part that is not text", f"the row has `{name}`; only text can be trained")
     used = {name: item for name, item in fields.items() if name in form or name in FORMS[form]}
-    unused = [name for name in fields if name not in used]
+    usage = {name: name in used for name in fields}
     if form == ("input_ids",):
-        return parse_ids(used), unused
+        return parse_ids(used), usage
     if form == ("text",):
-        return Text(text_of(used["text"], "text")), unused
-    return parse_chat(used, form), unused
+        return Text(text_of(used["text"], "text")), usage
+    return parse_chat(used, form), usage

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import huggingface_hub.constants
 from huggingface_hub import errors
 
 from chatdata.containers import data_files
@@ -14,10 +15,14 @@ from chatdata.errors import InputError, RunError
 REFUSALS = (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError)
 
 
+def offline() -> bool:
+    return bool(huggingface_hub.constants.HF_HUB_OFFLINE)
+
+
 def snapshot(name: str, revision: str | None, **options: Any) -> Path:
     what = f"{name} at revision {revision}" if revision else name
     try:
-        return Path(huggingface_hub.snapshot_download(name, revision=revision, **options))
+        return Path(huggingface_hub.snapshot_download(name, revision=revision, local_files_only=offline(), **options))
     except REFUSALS as error:
         raise InputError(
             f"{what}: not on the hub, or private. Check the name and the revision, or set HF_TOKEN. "

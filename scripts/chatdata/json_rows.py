@@ -21,7 +21,7 @@ def read_lines(name: str, text: TextIO) -> Iterator[Row]:
                 line = text.readline(BLOCK)
         elif not SPACE.fullmatch(line):
             try:
-                value = parse_json(line.lstrip("\ufeff").strip(), "the line")
+                value = parse_json(line.lstrip("\ufeff").strip().removesuffix(","), "the line")
             except BadRow as problem:
                 value = problem
             yield Row(where, value, len(line))

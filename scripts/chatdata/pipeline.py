@@ -16,7 +16,7 @@ from chatdata.containers import read_rows
 from chatdata.encoder import Encoder, Outcome
 from chatdata.errors import InputError
 from chatdata.output import staged_dump, staged_shards
-from chatdata.report import Summary, counted, show
+from chatdata.report import Summary, counted, say, show
 from chatdata.shards import ShardWriter, ids_and_labels
 from chatdata.workers import encode_rows
 
@@ -58,13 +58,14 @@ def outcomes_of(job: Job, split: str) -> Iterator[Outcome]:
             for outcome in outcomes:
                 if outcome.problem and not job.skip_bad_rows:
                     problem = f"{outcome.problem.reason}: {outcome.problem.detail.rstrip('.')}"
-                    raise InputError(
-                        f"{outcome.where}: {problem}.\nFix the row, or skip such rows with --skip-bad-rows."
-                    )
+                    raise InputError(f"{outcome.where}: {problem}. (--skip-bad-rows skips such rows.)")
                 yield outcome
 
 
-def check_something_is_left(job: Job, summary: Summary) -> None:
+def check_result(job: Job, summary: Summary) -> None:
+    for theirs, ours in job.encoder.options.columns.renamed.items():
+        if ours not in summary.used_columns:
+            raise InputError(f"--column {ours}={theirs}: no row uses such a column.\n{summary.text()}")
     for split, files in job.files.items():
         if files and not summary.splits[split].lengths:
             raise InputError(
@@ -95,8 +96,8 @@ def run(job: Job) -> None:
                 if split == "train" and dump:
                     dump.write(json.dumps(ids_and_labels(outcome.example)) + "\n")
                 if split == "train" and shown < job.show:
-                    tqdm.write(show(outcome.where, outcome.example, checkpoint.tokenizer))
+                    say(show(outcome.where, outcome.example, checkpoint.tokenizer))
                     shown += 1
-        check_something_is_left(job, summary)
+        check_result(job, summary)
         shards = sum(len(writer.finish(checkpoint.tokenizer_hash, template_hash)) for writer in writers.values())
-    print(f"{summary.text()}\nwrote {counted(shards, 'shard')} to {job.out}")
+    say(f"{summary.text()}\nwrote {counted(shards, 'shard')} to {job.out}")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from tokenizers import Tokenizer
+from tqdm import tqdm
 
 from chatdata.encoder import Outcome
 from chatdata.shards import MASK_BIT, Example, count_targets
@@ -17,6 +18,15 @@ HISTOGRAM_BINS = 8
 HISTOGRAM_WIDTH = 40
 MAX_UNUSED_COLUMNS = 20
 UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would act on these
+
+
+def say(text: str) -> None:
+    """Prints above the progress bar. A reader that leaves early, as `head` does, does not stop the run."""
+    try:
+        tqdm.write(text)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def show(where: str, example: Example, tokenizer: Tokenizer | None) -> str:
@@ -71,6 +81,7 @@ class Summary:
     splits: dict[str, SplitSummary] = field(default_factory=lambda: {"train": SplitSummary(), "val": SplitSummary()})
     notes: Counter[str] = field(default_factory=Counter)
     first_seen: dict[str, str] = field(default_factory=dict)
+    used_columns: set[str] = field(default_factory=set)
     unused_columns: set[str] = field(default_factory=set)
 
     def count(self, outcome: Outcome) -> None:
@@ -79,8 +90,11 @@ class Summary:
         for note in notes:
             self.notes[note] += 1
             self.first_seen.setdefault(note, outcome.where)
-        if len(self.unused_columns) < MAX_UNUSED_COLUMNS:
-            self.unused_columns.update(outcome.unused_columns)
+        for name, used in outcome.columns.items():
+            if used:
+                self.used_columns.add(name)
+            elif len(self.unused_columns) < MAX_UNUSED_COLUMNS:
+                self.unused_columns.add(name)
 
     def text(self) -> str:
         lines = [f"read {counted(self.rows, 'row')}"]

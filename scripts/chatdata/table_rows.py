@@ -21,11 +21,21 @@ def bounded_lines(name: str, text: TextIO) -> Iterator[str]:
 
 def find_header(name: str, lines: list[str], columns: Columns, delimiters: str) -> tuple[int, str, list[str]]:
     """The first line that names a form's columns, the delimiter with which it does, and its cells."""
+    lone_name = None  # a header of one column, unless it proves to be a title above a wider one
+    widest = dict.fromkeys(delimiters, 0)
     for index, line in enumerate(lines):
         for delimiter in delimiters:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if columns.form_of(map(columns.canonical, cells)):
+            width = sum(bool(cell.strip()) for cell in cells)
+            form = columns.form_of(map(columns.canonical, cells))
+            if form and width == 1:
+                lone_name = lone_name or (index, delimiter, cells)
+            # One name is weak evidence: under a line as wide as this one, it is a cell of data that reads "text".
+            elif form and (len(form) > 1 or width > widest[delimiter]):
                 return index, delimiter, cells
+            widest[delimiter] = max(widest[delimiter], width)
+    if lone_name:
+        return lone_name
     raise InputError(
         f"{name}: no header in the first {HEADER_SEARCH_LINES} lines: {EXPECTED_COLUMNS}; "
         f"the file starts with {brief(lines[0].strip())}. {COLUMN_ADVICE}."

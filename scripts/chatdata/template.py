@@ -19,7 +19,7 @@ import jinja2.sandbox
 from chatdata.errors import BadRow, InputError
 from chatdata.forms import Chat
 from chatdata.messages import Message
-from chatdata.vocabulary import BREAK, RESERVED, Vocabulary
+from chatdata.vocabulary import BREAK, RESERVED, Vocabulary, check_characters
 
 MARK = re.compile(RESERVED + r"(\d+)(reasoning|text|call)\ufdd2")
 
@@ -144,8 +144,7 @@ class ChatTemplate:
     def render_with_answers(self, chat: Chat, thinking: bool) -> tuple[str, list[Answer]]:
         """The text, in which users' control tokens are broken, and its answers in order."""
         plain = self.render(chat, thinking)
-        if RESERVED in plain:
-            raise BadRow("reserved characters", "the text holds the noncharacters U+FDD0 U+FDEF. Remove them")
+        check_characters(plain)
         messages = [
             mark_answer(message, turn) if message["role"] == "assistant" else message
             for turn, message in enumerate(self.vocabulary.escape(chat.messages))

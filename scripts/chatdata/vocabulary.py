@@ -9,8 +9,21 @@ from typing import Any
 
 from tokenizers import AddedToken, Encoding, Tokenizer, normalizers
 
+from chatdata.errors import BadRow
+
 RESERVED = "\ufdd0\ufdef"  # two noncharacters, which Unicode keeps for a program's own use
 BREAK = RESERVED + "\ufdd1"
+
+
+def check_characters(text: str) -> None:
+    if RESERVED in text:
+        raise BadRow("reserved characters", "the text holds the noncharacters U+FDD0 U+FDEF. Remove them")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        near = ascii(text[max(error.start - 20, 0) : error.end + 20])
+        detail = f"near {near}. If the file is not UTF-8, name its encoding, such as --encoding cp1252"
+        raise BadRow("invalid Unicode", detail) from None
 
 
 class Vocabulary:
@@ -27,9 +40,7 @@ class Vocabulary:
         self.control_token = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
         self.beginnings = tuple({spelling[:end] for spelling in spellings for end in range(1, len(spelling))})
         self.normalizer = tokenizer.normalizer or normalizers.Sequence([])
-        # A Sequence does not survive being nested in another, so its steps are spliced in.
-        steps = list(self.normalizer) if isinstance(self.normalizer, normalizers.Sequence) else [self.normalizer]
-        self.mending_normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *steps])
+        self.mending_normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), self.normalizer])
 
     def escape(self, value: Any) -> Any:
         """A copy of a JSON value in which no string spells a control token, or can once the template adds to it."""

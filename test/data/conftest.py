@@ -1,0 +1,92 @@
+import functools
+import shutil
+from dataclasses import dataclass
+
+import pytest
+from chat_helpers import Model, jsonl, public_data
+from chatdata.cli import main
+from chatdata.shards import read_shards
+from chatdata.tiny_tokenizer import write_tiny_tokenizer
+from qwen_tokenizer import write_qwen_tokenizer
+
+# Runs of new lines become single tokens, as in real vocabularies, so that a prompt is not always a token prefix.
+TINY_TEXT = "system user assistant the weather in Oslo is cold\n\n\n Hello there\n\n\n What is one and two\n\n"
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """Gives a Model by its name."""
+    root = tmp_path_factory.mktemp("models")
+
+    @functools.cache
+    def load(name):
+        folder = root / name
+        if name == "tiny":
+            write_tiny_tokenizer(folder, [TINY_TEXT])
+        elif name == "SmolLM2":
+            from huggingface_hub import snapshot_download
+
+            try:
+                source = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["tokenizer*.json"])
+            except Exception:
+                return None
+            shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors", "onnx"))
+        else:
+            published, family = public_data() / "models", root / "family"
+            if not family.exists():
+                write_qwen_tokenizer(published / "merges.txt", published / "Qwen3.8-27B/tokenizer_config.json", family)
+            shutil.copytree(family, folder)
+            for file in ("config.json", "chat_template.jinja"):
+                shutil.copyfile(published / name / file, folder / file)
+        return Model(folder)
+
+    return lambda name: load(name) or pytest.skip(f"{name} could not be downloaded")
+
+
+@pytest.fixture
+def model(models, request):
+    """The tiny model, or the one that a test names with indirect parameters."""
+    return models(getattr(request, "param", "tiny"))
+
+
+@pytest.fixture
+def model_copy(model, tmp_path):
+    return shutil.copytree(model.folder, tmp_path / "model")
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes bytes, text or rows into a file of the test's folder."""
+
+    def write(content, name="chats.jsonl"):
+        content = jsonl(content) if isinstance(content, list) else content
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return write
+
+
+@dataclass
+class Result:
+    status: int
+    stdout: str
+    stderr: str
+    train: list
+    val: list
+
+
+@pytest.fixture
+def tokenize(model, tmp_path, capsys):
+    """Runs the command in this process, and checks its exit status. A later --model overrides the tiny one."""
+
+    def tokenize(*arguments, status=0):
+        out = tmp_path / "out"
+        capsys.readouterr()
+        found = main(["--model", str(model.folder), "--out", str(out), "--workers=1", *map(str, arguments)])
+        stdout, stderr = capsys.readouterr()
+        assert found == status, stderr
+        return Result(found, stdout, stderr, read_shards(out, "train"), read_shards(out, "val"))
+
+    return tokenize
