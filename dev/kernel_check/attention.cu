@@ -5,9 +5,8 @@
 namespace {
 
 // The kernels round the softmax's weights, their gradients and the gated d_out to bf16 for the tensor cores, and the
-// twin does not. A query's gradient is a difference that cancels at an example's start, so its rows have a higher
-// floor.
-constexpr Limits OUTPUT = {3e-3, 5e-3}, GRADIENT = {4.5e-3, 8e-3}, QUERY_GRADIENT = {4.5e-3, 1.2e-2, 1};
+// twin does not. The scores' gradient cancels to zero at an example's first row, so d_q and d_k have a higher floor.
+constexpr Limits OUTPUT = {3e-3, 5e-3}, GRADIENT = {4.5e-3, 8e-3}, CANCELLING_GRADIENT = {4.5e-3, 1e-2, 1};
 constexpr Limits LOG_SUMS = {2e-6, 2e-6};
 
 const std::vector<int> AWKWARD_LENGTHS = {1, 2, 3, 63, 64, 65, 129, 1, 184};
@@ -47,8 +46,8 @@ void compare_with_twin(const Layer &layer) {
 
     share_gpu_values(layer.out);
     run_both([&] { layer.backward(layer.d_out); });
-    expect_close(layer.d_qk.columns(0, layer.query_width, "d_q"), QUERY_GRADIENT);
-    expect_close(layer.d_keys(), QUERY_GRADIENT);
+    expect_close(layer.d_qk.columns(0, layer.query_width, "d_q"), CANCELLING_GRADIENT);
+    expect_close(layer.d_keys(), CANCELLING_GRADIENT);
     expect_close(layer.d_values(), GRADIENT);
     expect_poisoned(layer.d_projected.columns(attention_key_column(shape), layer.key_width));
     for (int head : {0, shape.heads - 1}) {
@@ -57,6 +56,11 @@ void compare_with_twin(const Layer &layer) {
         if (!shape.gated) continue;
         expect_close(layer.d_projected.columns(column + shape.head_size, shape.head_size, "d_gate"), ROUNDED_ONCE);
     }
+}
+
+void check_and_time(AttentionShape shape) {
+    Layer layer(shape, TYPICAL_LENGTHS);
+    compare_with_twin(layer);
     time_gpu("forward", [&] { layer.forward(); });
     time_gpu("backward", [&] { layer.backward(layer.d_out); });
 }
@@ -125,7 +129,7 @@ void check_long_example(int length) {
     };
     expect_last_row(layer.out, o, OUTPUT);
     expect_last_row(layer.d_qk, d_q, GRADIENT);
-    expect_close(layer.d_keys(), from_values("expected", length, N, d_k), QUERY_GRADIENT);
+    expect_close(layer.d_keys(), from_values("expected", length, N, d_k), CANCELLING_GRADIENT);
     expect_close(layer.d_values(), from_values("expected", length, N, d_v), GRADIENT);
 }
 
@@ -143,10 +147,10 @@ CASES {
         add_case(SMALL, name_of(shape), [=] { compare_with_twin(Layer(shape, AWKWARD_LENGTHS)); });
     }
     for (AttentionShape shape : {shapes[0], shapes[4]}) {
-        add_case(SMALL, name_of(shape) + ", isolation", [=] { check_isolation(shape); });
+        add_case(LARGE, name_of(shape) + ", isolation", [=] { check_isolation(shape); });
     }
-    add_case(SMALL, name_of(shapes[0]) + ", extremes", [=] { check_extremes(shapes[0]); });
+    add_case(LARGE, name_of(shapes[0]) + ", extremes", [=] { check_extremes(shapes[0]); });
     add_case(LARGE, "attention, one example of 32768", [] { check_long_example(32768); });
     const AttentionShape qwen_27b = {24, 4, 256, 0, true};
-    add_case(LARGE, name_of(qwen_27b) + ", 8192 rows", [=] { compare_with_twin(Layer(qwen_27b, TYPICAL_LENGTHS)); });
+    add_case(LARGE, name_of(qwen_27b) + ", 8192 rows", [=] { check_and_time(qwen_27b); });
 }

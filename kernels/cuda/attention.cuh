@@ -5,12 +5,11 @@
 #include "kernels/cuda/runtime.cuh"
 #include "kernels/cuda/tiles.cuh"
 
-// A build for Hopper alone has 227 KB of shared memory a block. Any other makes do with the 99 KB that all GPUs have.
-constexpr int ARCHITECTURES[] = {__CUDA_ARCH_LIST__};
+// Hopper has 227 KB of shared memory a block. Other builds make do with the 99 KB that every GPU from sm_80 on has.
 #ifdef PORTABLE_KERNELS
 constexpr bool ROOMY = false;
 #else
-constexpr bool ROOMY = COUNT_OF(ARCHITECTURES) == 1 && ARCHITECTURES[0] == 900;
+constexpr bool ROOMY = __CUDA_ARCH_LIST__ == 900;  // a build has one target, and the host's pass sees it too
 #endif
 
 template <int HEAD>
@@ -20,7 +19,7 @@ template <int N>
 using Constant = std::integral_constant<int, N>;
 
 // Calls run(head size, heads a block) with both as Constants. Two query heads that read the same KV head share a block,
-// and with it each tile of keys and values: one head alone would be bound by L2's bandwidth.
+// and with it each tile of keys and values, which halves the reads from L2.
 template <typename Run>
 void with_block_shape(AttentionShape shape, Run run) {
     auto with_heads = [&](auto head_size) {
@@ -99,8 +98,8 @@ DEVICE QueryTile query_tile(const Tile *tiles, AttentionShape shape) {
     Tile tile = tiles[blockIdx.x / blocks_per_tile];
     int head = blockIdx.x % blocks_per_tile * HEADS + warpgroup_index();
     int offset = (tile.example_length - 1) / TILE_ROWS * TILE_ROWS - tile.offset;
-    return {
-        {shape, tile.example_start, tile.example_length, head}, offset, min(offset + TILE_ROWS, tile.example_length)};
+    int n_keys = min(offset + TILE_ROWS, tile.example_length);
+    return {{shape, tile.example_start, tile.example_length, head}, offset, n_keys};
 }
 
 // 1 / sqrt(HEAD)
@@ -112,8 +111,7 @@ constexpr float SCORE_SCALE = HEAD == 64    ? 0.125f
 // 1 / sigmoid(gate), kept finite.
 DEVICE float gate_divisor(float gate) { return fminf(1 + fast_exp2(-LOG2_E * gate), 0x1p100f); }
 
-// Sets the scores of keys that come after their query to -inf. `lead` is the first query's position less the first
-// key's.
+// Gives keys after their query a score of -inf. `lead` is the first query's position less the first key's.
 template <bool ROWS_ARE_QUERIES, int N>
 DEVICE void mask_later_keys(Accumulator<N> &scores, int lead) {
     if (lead >= (ROWS_ARE_QUERIES ? N : TILE_ROWS)) return;

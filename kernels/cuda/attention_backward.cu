@@ -155,7 +155,7 @@ struct KeyShared {
     SharedTile<TILE_ROWS, HEAD> own[2];          // [side]: K, V
     SharedTile<STEP<HEAD>, HEAD> visited[2][2];  // [stage][side]: Q, dO
     float query_values[2][2][STEP<HEAD>];        // [stage][side]: log_sums, row terms
-    uint4 weights[STEP<HEAD> / 16][WARPGROUP];   // P^T, from each thread of side 0 to its twin
+    uint4 weights[STEP<HEAD> / 16][WARPGROUP];   // P^T, from each thread of side 0 to the same one of side 1
 };
 
 template <int HEAD>
@@ -194,7 +194,7 @@ __global__ void __launch_bounds__(2 * WARPGROUP) attention_key_gradient_kernel(A
         Accumulator<QUERIES> x;
         RegisterTile<QUERIES> weights;
         await_tiles();
-        if (side == 1) load(next);  // which lets side 0, whose weights it will wait for, have the tensor cores first
+        if (side == 1) load(next);  // so side 0, whose weights it will wait for, has the tensor cores first
         multiply(x, shared.own[side], transposed(shared.visited[now.stage][side]));
         if (side == 0) load(next);
         const float *of_query = shared.query_values[now.stage][side];
