@@ -17,10 +17,6 @@
 #include "lib/dataset.h"
 #include "lib/error.h"
 
-// The last two are for comparison: a "pack" is then a batch of examples, each padded to the longest of them.
-typedef enum { BATCHING_PACKED, BATCHING_PADDED, BATCHING_SORTED } Batching;
-#define BATCHING_CHOICES "packed|padded|sorted"
-
 typedef struct {
     int capacity;  // tokens in a pack
     int batch;     // packs in a step
@@ -140,7 +136,7 @@ static inline void batch_padded_examples(DataLoader *loader, uint32_t key) {
         PackSpan pack = {next, 0, 0};
         for (; next < data->n_examples; next++, pack.count++) {
             int longest = MAX(pack.padded_length, data->lengths[loader->order[next]]);
-            if (pack.count + 1 > loader->options.capacity / longest) break;
+            if ((int64_t)(pack.count + 1) * longest > loader->options.capacity) break;
             pack.padded_length = longest;
         }
         // Each batch takes a random place among those so far, which shuffles them.
@@ -286,7 +282,7 @@ typedef struct {
     int rows;          // a multiple of ROW_MULTIPLE
     int n_tokens;      // rows that are not padding
     int n_supervised;  // rows with a target
-    int head_rows;     // n_supervised, rounded up to ROW_MULTIPLE; may be 0
+    int head_rows;     // n_supervised, rounded up to ROW_MULTIPLE; never 0
 
     int n_examples;    // padding runs through the model as examples of token 0 without targets
     int *lengths;      // (n_examples) in row order
@@ -346,7 +342,7 @@ static inline void pack_append(Pack *pack, const uint32_t *stored, int length) {
 
 static inline void pack_finish(Pack *pack) {
     pack_append(pack, NULL, ROUND_UP(MAX(pack->rows, 1), ROW_MULTIPLE) - pack->rows);
-    pack->head_rows = ROUND_UP(pack->n_supervised, ROW_MULTIPLE);
+    pack->head_rows = ROUND_UP(MAX(pack->n_supervised, 1), ROW_MULTIPLE);
     for (int i = pack->n_supervised; i < pack->head_rows; i++) pack->row_of_target[i] = pack->head_targets[i] = -1;
     for (int row = 0; row < pack->rows; row++) pack->rows_by_token[row] = row;
     sort_by_key(pack->rows_by_token, pack->rows, pack->tokens);

@@ -17,12 +17,14 @@ typedef struct {
     bool is_gpu;
     size_t memory_bytes;  // all of the device's, or of the host's
     size_t free_bytes;
+    int sharers;        // ranks that use it
     double peak_flops;  // the data sheet's dense bf16 rate, for MFU; 0 when unknown
 } Device;
 
 // Takes the device of rank `local_rank` among this node's `local_ranks`.
 Device backend_init(int local_rank, int local_ranks, bool share_gpu);
 size_t backend_free_bytes(void);
+const char *backend_libraries(void);  // their names and versions; needs no device
 
 // Ops keep partial sums and cuBLASLt's workspace here. Set it before the first op.
 #define WORKSPACE_BYTES ((size_t)64 << 20)
@@ -42,6 +44,7 @@ Event *event_create(bool timed);
 void event_destroy(Event *event);
 void event_record(Event *event, Stream stream);
 void stream_wait(Stream stream, Event *event);    // an event that was never recorded holds nothing up
+bool event_reached(Event *event);                 // from any thread
 double event_seconds(Event *start, Event *stop);  // both timed; waits for `stop`
 
 // ---------------------------------------------------------------------------------------------------------------

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stddef.h>
+#include <time.h>
 
 #include "kernels/linkage.h"
 
@@ -12,6 +13,12 @@ NO_RETURN void fail_input(const char *format, ...) PRINTF_LIKE(1);  // bad flags
 NO_RETURN void fail_run(const char *format, ...) PRINTF_LIKE(1);    // a failure while running: exit status 1
 
 void *allocate(size_t count, size_t size);  // zeroed host memory, to be freed; never NULL
+
+static inline double seconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
 
 // State is split within a shard group; the ranks that hold the same share form a replica group.
 typedef enum { GROUP_WORLD, GROUP_SHARD, GROUP_REPLICA, N_GROUPS } Group;

@@ -1,64 +1,80 @@
 #include "kernels/profile.h"
 
-#include <stdlib.h>
 #include <string.h>
 
-typedef struct Span {
+// The host stays at most this many ops ahead. Further on it would block inside a launch, which looks like work.
+#define OPS_IN_FLIGHT 128
+
+typedef struct {
     OpTotal op;
     Event *start, *stop;
-    struct Span *previous;
 } Span;
 
 static long launches;
-static Event *profile_began;  // NULL unless profiling
-static Span *newest_span;
+static Event *began;  // NULL unless profiling
+static Profile profile;
+static Span spans[OPS_IN_FLIGHT];
+static long n_begun, n_counted;
 
 void count_launch(void) { launches++; }
 long launches_so_far(void) { return launches; }
 
-static Event *timed_event_on(Stream stream) {
-    Event *event = event_create(true);
-    event_record(event, stream);
-    return event;
+static OpTotal *total_of(const OpTotal *op) {
+    for (OpTotal *total = profile.ops; total < profile.ops + profile.n_ops; total++) {
+        if (strcmp(total->name, op->name) == 0 && total->stream == op->stream) return total;
+    }
+    if (profile.n_ops == MAX_OP_TOTALS) fail_run("the profile has more than %d kinds of op", MAX_OP_TOTALS);
+    profile.ops[profile.n_ops] = (OpTotal){.name = op->name, .stream = op->stream};
+    return &profile.ops[profile.n_ops++];
+}
+
+static void count_oldest_span(void) {
+    const Span *span = &spans[n_counted++ % OPS_IN_FLIGHT];
+    OpTotal *total = total_of(&span->op);
+    double before = seconds_now();
+    total->seconds += event_seconds(span->start, span->stop);
+    profile.host_seconds -= seconds_now() - before;
+    total->launches += span->op.launches;
+    total->flops += span->op.flops;
+    total->bytes += span->op.bytes;
 }
 
 void op_begin(const char *name, Stream stream, double flops, double bytes) {
-    if (!profile_began) return;
-    Span *span = allocate(1, sizeof *span);
-    *span = (Span){{name, stream, launches, 0, flops, bytes}, timed_event_on(stream), NULL, newest_span};
-    newest_span = span;
+    if (!began) return;
+    if (n_begun - n_counted == OPS_IN_FLIGHT) count_oldest_span();
+    Span *span = &spans[n_begun % OPS_IN_FLIGHT];
+    span->op = (OpTotal){name, stream, launches, 0, flops, bytes};
+    event_record(span->start, stream);
 }
 
 void op_end(void) {
-    if (!profile_began) return;
-    newest_span->stop = timed_event_on(newest_span->op.stream);
-    newest_span->op.launches = launches - newest_span->op.launches;
+    if (!began) return;
+    Span *span = &spans[n_begun++ % OPS_IN_FLIGHT];
+    event_record(span->stop, span->op.stream);
+    span->op.launches = launches - span->op.launches;
 }
 
-void profile_start(void) { profile_began = timed_event_on(STREAM_COMPUTE); }
+void profile_start(void) {
+    for (int i = 0; i < OPS_IN_FLIGHT; i++) spans[i] = (Span){.start = event_create(true), .stop = event_create(true)};
+    device_synchronize();
+    profile = (Profile){.host_seconds = -seconds_now()};
+    began = event_create(true);
+    event_record(began, STREAM_COMPUTE);
+}
 
-int profile_stop(OpTotal totals[MAX_OP_TOTALS], double *elapsed_seconds) {
-    Event *ended = timed_event_on(STREAM_COMPUTE);
-    *elapsed_seconds = event_seconds(profile_began, ended);
+void profile_catch_up(void) {
+    while (n_counted < n_begun) count_oldest_span();
+}
+
+Profile profile_stop(void) {
+    Event *ended = event_create(true);
+    event_record(ended, STREAM_COMPUTE);
+    profile_catch_up();
+    profile.host_seconds += seconds_now();
+    profile.seconds = event_seconds(began, ended);
+    for (int i = 0; i < OPS_IN_FLIGHT; i++) event_destroy(spans[i].start), event_destroy(spans[i].stop);
     event_destroy(ended);
-    event_destroy(profile_began);
-    profile_began = NULL;
-
-    int count = 0;
-    while (newest_span) {
-        Span *span = newest_span;
-        int i = 0;
-        while (i < count && (strcmp(totals[i].name, span->op.name) != 0 || totals[i].stream != span->op.stream)) i++;
-        if (i == MAX_OP_TOTALS) fail_run("the profile has more than %d kinds of op", MAX_OP_TOTALS);
-        if (i == count) totals[count++] = (OpTotal){.name = span->op.name, .stream = span->op.stream};
-        totals[i].launches += span->op.launches;
-        totals[i].seconds += event_seconds(span->start, span->stop);
-        totals[i].flops += span->op.flops;
-        totals[i].bytes += span->op.bytes;
-        event_destroy(span->start);
-        event_destroy(span->stop);
-        newest_span = span->previous;
-        free(span);
-    }
-    return count;
+    event_destroy(began);
+    began = NULL;
+    return profile;
 }

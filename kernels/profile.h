@@ -11,6 +11,9 @@ void op_end(void);
 void count_launch(void);
 long launches_so_far(void);
 
+#define WAIT_OP_NAME "wait"  // spans in which compute waits for the collective stream
+#define MAX_OP_TOTALS 64
+
 typedef struct {
     const char *name;
     Stream stream;
@@ -18,8 +21,15 @@ typedef struct {
     double seconds, flops, bytes;
 } OpTotal;
 
-#define MAX_OP_TOTALS 64
+typedef struct {
+    OpTotal ops[MAX_OP_TOTALS];  // one a name and stream
+    int n_ops;
+    double seconds;       // on the compute stream, from start to stop
+    double host_seconds;  // spent queueing, not waiting for the device
+} Profile;
+
 void profile_start(void);
-int profile_stop(OpTotal totals[MAX_OP_TOTALS], double *elapsed_seconds);  // one total a name; returns their count
+void profile_catch_up(void);  // before the host blocks on the device, so that this does not count as queueing
+Profile profile_stop(void);
 
 END_C_LINKAGE

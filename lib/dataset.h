@@ -57,4 +57,9 @@ Dataset dataset_synthetic(int n_examples, int length, int max_length, int vocabu
 int dataset_count_targets(const Dataset *data, int example);  // its first token is never one
 void dataset_close(Dataset *data);
 
+// How dataloader.h groups examples.
+// The last two are for comparison: a "pack" is then a batch of examples, each padded to the longest of them.
+typedef enum { BATCHING_PACKED, BATCHING_PADDED, BATCHING_SORTED } Batching;
+#define BATCHING_CHOICES "packed|padded|sorted"
+
 END_C_LINKAGE

@@ -1,5 +1,6 @@
 #include "lib/error.h"
 
+#include <setjmp.h>
 #include <stdarg.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -20,7 +21,7 @@ FailureHandler set_failure_handler(FailureHandler handler) {
 }
 
 static NO_RETURN void fail(int exit_status, const char *format, va_list arguments) {
-    char message[4096];
+    char message[FAILURE_MESSAGE_BYTES];
     vsnprintf(message, sizeof message, format, arguments);
     failure_handler(exit_status, message);
     abort();
@@ -36,6 +37,27 @@ void fail_run(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
     fail(EXIT_RUN_FAILED, format, arguments);
+}
+
+static jmp_buf after_failure;
+static char *caught_message;
+
+static void catch_failure(int exit_status, const char *message) {
+    (void)exit_status;
+    snprintf(caught_message, FAILURE_MESSAGE_BYTES, "%s", message);
+    longjmp(after_failure, 1);
+}
+
+bool try_call(void (*function)(void *context), void *context, char message[FAILURE_MESSAGE_BYTES]) {
+    caught_message = message;
+    FailureHandler usual = set_failure_handler(catch_failure);
+    if (setjmp(after_failure) != 0) {
+        set_failure_handler(usual);
+        return false;
+    }
+    function(context);
+    set_failure_handler(usual);
+    return true;
 }
 
 void *allocate(size_t count, size_t size) {

@@ -18,13 +18,13 @@ typedef enum { FLAG_SECTION, FLAG_SWITCH, FLAG_INT, FLAG_DOUBLE, FLAG_TEXT, FLAG
 
 typedef struct {
     FlagKind kind;
+    bool given;
     const char *name;         // without the dashes
     const char *placeholder;  // "N", "DIR", or a choice's "constant|linear|cosine"
     const char *help;
     void *value;
     double min, max;            // both allowed
     const char *default_words;  // shown in place of the default
-    bool given;
 } Flag;
 
 Flag flag_section(const char *title);

@@ -12,8 +12,8 @@ typedef enum { DTYPE_OTHER, DTYPE_BF16, DTYPE_F16, DTYPE_F32, DTYPE_I8 } Dtype;
 
 typedef struct {
     const char *name;
-    Dtype dtype;
     const char *dtype_name;  // as the file spells it
+    Dtype dtype;
     int n_dims;
     int64_t shape[TENSOR_MAX_DIMS];
     uint64_t elements, bytes;

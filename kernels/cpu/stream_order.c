@@ -3,8 +3,6 @@
 // Each stream has a vector clock: for every stream, the newest of its ops that this one is known to come after. An
 // event copies a clock and a wait merges it. Two overlapping accesses that are not ordered so, one of them a write,
 // would race on a GPU, and end the run here.
-#include <time.h>
-
 #include "kernels/cpu/common.h"
 
 typedef struct {
@@ -91,13 +89,14 @@ Event *event_create(bool timed) {
 
 void event_destroy(Event *event) { free(event); }
 
-void event_record(Event *event, Stream stream) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    *event = (Event){clocks[stream], (double)now.tv_sec + 1e-9 * (double)now.tv_nsec};
-}
+void event_record(Event *event, Stream stream) { *event = (Event){clocks[stream], seconds_now()}; }
 
 void stream_wait(Stream stream, Event *event) { merge_clock(stream, &event->clock); }
+
+bool event_reached(Event *event) {
+    (void)event;
+    return true;
+}
 
 double event_seconds(Event *start, Event *stop) { return stop->seconds - start->seconds; }
 

@@ -1,6 +1,8 @@
 // The GPU, its memory, streams and events.
+#include <cublasLt.h>
 #include <nvtx3/nvToolsExt.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include <unordered_map>
 
@@ -8,6 +10,7 @@
 
 static constexpr size_t COLLECTIVE_WORKSPACE_BYTES = 1 << 20;
 
+static int gpu_index;
 static cudaDeviceProp properties;
 static cudaStream_t streams[N_STREAMS];
 static char *workspace_memory;
@@ -44,8 +47,16 @@ Device backend_init(int local_rank, int local_ranks, bool share_gpu) {
         fail_input("this node has %d ranks and %d GPU%s. Start one rank a GPU, or pass --share-gpu for a test.",
                    local_ranks, count, count == 1 ? "" : "s");
     }
-    CUDA_CHECK(cudaSetDevice(local_rank % count));
-    CUDA_CHECK(cudaGetDeviceProperties(&properties, local_rank % count));
+    if (local_ranks > count) {
+        // NCCL refuses two ranks on one GPU unless it takes them for two hosts, which then talk through sockets.
+        char host_id[32];
+        snprintf(host_id, sizeof host_id, "train_qwen-%d", local_rank);
+        setenv("NCCL_HOSTID", host_id, 1);
+        setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+    }
+    gpu_index = local_rank % count;
+    CUDA_CHECK(cudaSetDevice(gpu_index));
+    CUDA_CHECK(cudaGetDeviceProperties(&properties, gpu_index));
     cudaFuncAttributes attributes;
     if (cudaFuncGetAttributes(&attributes, probe_kernel) != cudaSuccess) {
         fail_input("this build has no code for the %s. Run `make GPU_ARCH=%d%d`; it needs 80 or more.", properties.name,
@@ -63,6 +74,7 @@ Device backend_init(int local_rank, int local_ranks, bool share_gpu) {
     snprintf(device.name, sizeof device.name, "%s", properties.name);
     device.is_gpu = true;
     CUDA_CHECK(cudaMemGetInfo(&device.free_bytes, &device.memory_bytes));
+    device.sharers = CEIL_DIV(local_ranks, count);
     device.peak_flops = data_sheet_flops(properties.name);
     return device;
 }
@@ -71,6 +83,13 @@ size_t backend_free_bytes(void) {
     size_t free_bytes, total_bytes;
     CUDA_CHECK(cudaMemGetInfo(&free_bytes, &total_bytes));
     return free_bytes;
+}
+
+const char *backend_libraries(void) {
+    static char text[64];
+    snprintf(text, sizeof text, "CUDA %d.%d, cuBLASLt %zu", CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10,
+             cublasLtGetVersion());
+    return text;
 }
 
 void backend_set_workspace(void *memory) { workspace_memory = (char *)memory; }
@@ -132,6 +151,7 @@ void device_upload(void *device, const void *host, size_t bytes) {
 }
 
 void device_download(void *host, const void *device, size_t bytes) {
+    profile_catch_up();
     CUDA_CHECK(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, streams[STREAM_COMPUTE]));
     stream_synchronize(STREAM_COMPUTE);
 }
@@ -148,6 +168,11 @@ Event *event_create(bool timed) {
 void event_destroy(Event *event) { CUDA_CHECK(cudaEventDestroy((cudaEvent_t)event)); }
 void event_record(Event *event, Stream stream) { CUDA_CHECK(cudaEventRecord((cudaEvent_t)event, streams[stream])); }
 void stream_wait(Stream stream, Event *event) { CUDA_CHECK(cudaStreamWaitEvent(streams[stream], (cudaEvent_t)event)); }
+
+bool event_reached(Event *event) {
+    cudaSetDevice(gpu_index);  // a new thread starts on the first GPU
+    return cudaEventQuery((cudaEvent_t)event) == cudaSuccess;
+}
 
 double event_seconds(Event *start, Event *stop) {
     float milliseconds;

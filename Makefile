@@ -1,0 +1,166 @@
+# make            builds ./train_qwen: for CUDA where there is nvcc and an NVIDIA driver, else for the CPU
+# make demo       fine-tunes a small real model; MODEL=hub-name-or-folder picks another
+# make test       every test that this machine can run
+# make gpu-check  the kernels, the model and NCCL on this machine's GPU
+# make lint
+#
+# BACKEND=cuda|cpu  PRECISION=fp32|bf16  GPU_ARCH=90a  MPI=0  MPICC=  CUDA_HOME=  NCCL_HOME=  BLAS_FLAGS=  CPU_FLAGS=
+
+NVCC ?= $(or $(if $(CUDA_HOME),$(CUDA_HOME)/bin/nvcc),$(shell command -v nvcc),$(wildcard /usr/local/cuda/bin/nvcc))
+MPICC ?= mpicc
+found_gpu := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -m1 '^[0-9]' | tr -d .)
+BACKEND ?= $(if $(and $(NVCC),$(found_gpu)),cuda,cpu)
+PRECISION ?= $(if $(filter cuda,$(BACKEND)),bf16,fp32)
+GPU_ARCH ?= $(or $(found_gpu),90a)
+MPI ?= $(if $(shell command -v $(MPICC)),1,$(if $(filter file,$(origin MPICC)),0,1))
+BUILD ?= build/$(BACKEND)-$(PRECISION)$(if $(PORTABLE),-portable)$(if $(SANITIZE),-sanitize)
+CPU_FLAGS ?= -march=native
+BLAS_FLAGS ?= $(or $(shell pkg-config --cflags --libs openblas 2>/dev/null),-lopenblas)
+
+ifeq ($(filter cpu-fp32 cpu-bf16 cuda-bf16,$(BACKEND)-$(PRECISION)),)
+$(error BACKEND is cuda (with PRECISION=bf16) or cpu (with fp32 or bf16); found $(BACKEND) with $(PRECISION))
+endif
+MAKEFLAGS += $(if $(filter 0,$(MAKELEVEL)),-j$(shell nproc)) --no-print-directory
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Flags
+
+defines := -I. -D_GNU_SOURCE $(if $(filter bf16,$(PRECISION)),-DPRECISION_BF16)
+sanitizers := $(if $(SANITIZE),-g -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all)
+c_flags := -std=c11 -O3 -fno-math-errno -pthread -Wall -Wextra $(if $(WERROR),-Werror) $(defines) $(sanitizers)
+cpu_kernel_flags := -fopenmp $(filter -I%,$(BLAS_FLAGS))
+cpu_libs := -fopenmp $(filter-out -I%,$(BLAS_FLAGS))
+
+cuda_root := $(or $(CUDA_HOME),$(realpath $(dir $(realpath $(NVCC)))..))
+arch := $(patsubst 90,90a,$(GPU_ARCH))
+nvcc_flags := -std=c++17 -O3 -gencode=arch=compute_$(arch),code=sm_$(arch) -Xcompiler -Wall,-Wextra $(defines) \
+	$(if $(WERROR),-Werror all-warnings -Xcompiler -Werror) $(if $(PORTABLE),-DPORTABLE_KERNELS) \
+	$(if $(NCCL_HOME),-I$(NCCL_HOME)/include)
+cuda_libs := $(foreach folder,$(if $(NCCL_HOME),$(NCCL_HOME)/lib) $(cuda_root)/lib64,-L$(folder) -Wl,-rpath,$(folder)) \
+	-lcublasLt -lcudart_static -lstdc++ -ldl -lrt
+nccl_libs := -lnccl
+
+linker := $(if $(filter 1,$(MPI)),$(MPICC),$(CC))
+libs := $(if $(filter cuda,$(BACKEND)),$(nccl_libs) $(cuda_libs),$(cpu_libs)) -lm -pthread $(sanitizers) $(LDFLAGS)
+commit := $(shell git describe --always --dirty --abbrev=12 2>/dev/null)
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Programs
+
+objects_of = $(patsubst %,$(BUILD)/%.o,$(basename $(1)))
+transport := lib/transport_$(if $(filter 1,$(MPI)),mpi,none).c
+kernel_objects := $(call objects_of,$(wildcard kernels/*.c kernels/$(BACKEND)/*.c kernels/$(BACKEND)/*.cu))
+objects := $(kernel_objects) $(call objects_of,$(filter-out lib/transport_%,$(wildcard lib/*.c)) $(transport))
+op_objects := $(filter-out %/collectives.o,$(kernel_objects)) $(BUILD)/lib/error.o
+unit_tests := $(patsubst %.c,$(BUILD)/%,$(wildcard test/unit/test_*.c))
+
+.PHONY: all program unit-tests kernel-check gpu-programs demo test gpu-check lint clean always
+.SECONDARY:
+.DELETE_ON_ERROR:
+
+all: program
+	@ln -sf $(BUILD)/train_qwen train_qwen
+	@echo "./train_qwen is the $(BACKEND) build, in $(PRECISION)$(if $(filter cuda,$(BACKEND)), for sm_$(arch))."
+	@$(if $(filter file,$(origin BACKEND)),$(if $(filter cpu,$(BACKEND)),\
+		echo "Found no $(if $(NVCC),NVIDIA driver,nvcc). BACKEND=cuda builds for a GPU elsewhere."))
+	@$(if $(filter 1,$(MPI)),,echo "It has no MPI and runs as one rank only. Install Open MPI or set MPICC for more.")
+
+program: $(BUILD)/train_qwen
+unit-tests: $(unit_tests)
+kernel-check: $(BUILD)/kernel_check $(BUILD)/libreference.so
+
+$(BUILD)/train_qwen $(unit_tests): %: %.o $(objects)
+	@echo "  link $@"
+	@$(linker) $^ $(libs) -o $@
+
+$(BUILD)/kernel_check: $(call objects_of,$(wildcard dev/kernel_check/*.cu)) $(op_objects)
+	@echo "  link $@"
+	@$(CC) $^ $(cuda_libs) -fopenmp -lm -pthread $(LDFLAGS) -o $@
+
+$(BUILD)/tune_matmul: $(BUILD)/dev/tune_matmul.o $(op_objects)
+	@echo "  link $@"
+	@$(CC) $^ $(cuda_libs) -lm -pthread $(LDFLAGS) -o $@
+
+# The CPU ops share their names with the CUDA ones, so kernel_check opens them as a library.
+reference_sources := $(filter-out %/collectives.c,$(wildcard kernels/*.c kernels/cpu/*.c)) lib/error.c
+$(BUILD)/libreference.so: $(reference_sources) $(wildcard kernels/*.h kernels/cpu/*.h) $(BUILD)/flags
+	@echo "  link $@"
+	@$(CC) $(c_flags) $(cpu_kernel_flags) $(CPU_FLAGS) -fPIC -shared -Wl,-Bsymbolic $(reference_sources) $(cpu_libs) -lm -o $@
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Objects
+
+compiler = $(CC)
+$(BUILD)/lib/transport_mpi.o: compiler = $(MPICC)
+$(BUILD)/kernels/cpu/%.o: extra_flags = $(cpu_kernel_flags) $(CPU_FLAGS)
+$(BUILD)/lib/version.o: extra_flags = -DCOMMIT='"$(or $(commit),unknown)"'
+$(BUILD)/lib/version.o: $(BUILD)/commit
+compile_c = $(compiler) $(c_flags) $(extra_flags) $(CFLAGS) -x c
+compile_cu = $(if $(filter cuda,$(BACKEND)),$(NVCC) $(nvcc_flags) $(NVCCFLAGS),$(compile_c))
+
+define compile
+@mkdir -p $(@D)
+@echo "  compile $<"
+@$(1) -MMD -MP -c $< -o $@
+endef
+
+$(BUILD)/%.o: %.c $(BUILD)/flags
+	$(call compile,$(compile_c))
+
+$(BUILD)/%.o: %.cu $(BUILD)/flags
+	$(call compile,$(compile_cu))
+
+-include $(shell find $(BUILD) -name '*.d' 2>/dev/null)
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Probes compile and link a call into each library, so that what is missing is named before the build starts.
+
+# $(call probe,compiler,header,call,libraries,advice)
+probe = printf '\043include <$(2)>\nint main(void) { $(3); return 0; }\n' | $(1) -x c - -x none $(4) -o $(@D)/probe \
+	2>$(@D)/probe.log || { sed 's/^/    /' $(@D)/probe.log | head -n 5; echo "$(strip $(5))"; exit 1; } >&2
+cuda_includes := -I$(cuda_root)/include $(if $(NCCL_HOME),-I$(NCCL_HOME)/include)
+settings := $(linker) $(c_flags) $(CFLAGS) $(CPU_FLAGS) $(libs) $(if $(filter cuda,$(BACKEND)),$(NVCC) $(nvcc_flags) $(NVCCFLAGS))
+unchanged = [ "$$(cat $@ 2>/dev/null)" = '$(1)' ]
+
+define probes
+$(call probe,$(CC),stdio.h,puts(""),,Cannot build a C program with $(CC). Install gcc or set CC.); \
+$(if $(filter 1,$(MPI)),$(call probe,$(MPICC),mpi.h,MPI_Finalize(),,\
+	Cannot build an MPI program with $(MPICC). Set MPICC or build for one rank with MPI=0.);) \
+$(if $(filter cpu,$(BACKEND)),$(call probe,$(CC) $(cpu_kernel_flags),cblas.h,openblas_get_corename(),$(cpu_libs),\
+	Cannot link OpenBLAS. Install it (libopenblas-dev; scripts/setup.sh does) or set BLAS_FLAGS.);,\
+[ -x "$$(command -v '$(NVCC)')" ] || { echo "Found no nvcc. Set CUDA_HOME or NVCC or build with BACKEND=cpu." >&2; exit 1; }; \
+$(call probe,$(CC) $(cuda_includes),cublasLt.h,cublasLtGetVersion(),$(cuda_libs),\
+	Cannot link cuBLASLt from $(cuda_root). Set CUDA_HOME.); \
+$(call probe,$(CC) $(cuda_includes),nccl.h,ncclGetVersion(0),$(nccl_libs) $(cuda_libs),\
+	Cannot link NCCL. Install it (libnccl-dev) or set NCCL_HOME to the folder with its include/ and lib/.);)
+endef
+
+# Each is rewritten only when its text changes, which rebuilds what depends on it.
+$(BUILD)/flags: always
+	@mkdir -p $(@D)
+	@$(call unchanged,$(settings)) || { $(probes) echo '$(settings)' >$@; }
+
+$(BUILD)/commit: always
+	@mkdir -p $(@D)
+	@$(call unchanged,$(commit)) || echo '$(commit)' >$@
+
+# ---------------------------------------------------------------------------------------------------------------------
+
+demo:
+	+@MODEL="$(MODEL)" scripts/demo.sh
+
+test:
+	+@test/run.sh
+
+gpu-programs:
+	@$(MAKE) BACKEND=cuda program kernel-check
+	@$(MAKE) BACKEND=cuda PORTABLE=1 kernel-check
+
+gpu-check: gpu-programs
+	@dev/gpu_check.sh
+
+lint:
+	@dev/lint.sh
+
+clean:
+	rm -rf build train_qwen

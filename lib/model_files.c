@@ -1,0 +1,95 @@
+#include "lib/model_files.h"
+
+#include <stdlib.h>
+
+#include "lib/crc32.h"
+#include "lib/json.h"
+#include "lib/ranks.h"
+
+#define FINGERPRINT_VALUES 256
+
+static const StoredTensor *find_tensor(const Safetensors *files, const char *name) {
+    const char *prefixes[] = {"model.language_model.", "model.", ""};
+    const StoredTensor *tensor = NULL;
+    for (int i = 0; name && !tensor && i < COUNT_OF(prefixes); i++) {
+        char *full_name = format_text("%s%s", prefixes[i], name);
+        tensor = safetensors_find(files, full_name);
+        free(full_name);
+    }
+    return tensor;
+}
+
+static void check_tensor(const ModelFiles *model, const StoredTensor *tensor, const Parameter *parameter) {
+    const char *path = model->files.files[tensor->file].file.path;
+    if (tensor->dtype != DTYPE_BF16 && tensor->dtype != DTYPE_F16 && tensor->dtype != DTYPE_F32) {
+        fail_input(
+            "%s: %s: expected BF16, F16 or F32, found %s. This checkpoint is quantised; train from its BF16 release.",
+            path, tensor->name, tensor->dtype_name);
+    }
+    if (tensor->n_dims != parameter->n_dims ||
+        memcmp(tensor->shape, parameter->shape, parameter->n_dims * sizeof(int64_t)) != 0) {
+        fail_input("%s: %s: config.json implies the shape %s, found %s. The two files are not of one model.", path,
+                   tensor->name, shape_text(parameter->shape, parameter->n_dims).text,
+                   shape_text(tensor->shape, tensor->n_dims).text);
+    }
+    // transformers would add a bias that we train without.
+    int stem = (int)(strrchr(tensor->name, '.') - tensor->name);
+    char *bias = format_text("%.*s.bias", stem, tensor->name);
+    if (safetensors_find(&model->files, bias)) fail_input("%s: %s: train_qwen does not support biases.", path, bias);
+    free(bias);
+}
+
+ModelFiles model_files_open(const char *folder, const ParameterTable *table) {
+    ModelFiles model = {folder, table, safetensors_open(folder), allocate(table->n_parameters, sizeof(StoredTensor *))};
+    for (int p = 0; p < table->n_parameters; p++) {
+        const Parameter *parameter = &table->parameters[p];
+        const StoredTensor *tensor = find_tensor(&model.files, parameter->name);
+        const StoredTensor *copy = find_tensor(&model.files, parameter->alias);
+        if (!tensor && !copy) {
+            fail_input(
+                "%s: config.json implies a tensor named %s, and the weights have none. Download the model again.",
+                folder, parameter->name);
+        }
+        if (tensor) check_tensor(&model, tensor, parameter);
+        if (copy) check_tensor(&model, copy, parameter);
+        model.tensors[p] = tensor ? tensor : copy;
+    }
+    return model;
+}
+
+static void read_weights(float *out, const void *context, const Parameter *parameter, Array array, Range range) {
+    (void)array;
+    const ModelFiles *model = context;
+    safetensors_read(out, &model->files, model->tensors[parameter - model->table->parameters], range.first,
+                     range.count);
+}
+
+Source model_files_as_source(const ModelFiles *model) { return (Source){read_weights, model}; }
+
+const Parameter *model_files_parameter(const ModelFiles *model, const StoredTensor *tensor) {
+    for (int p = 0; p < model->table->n_parameters; p++) {
+        const Parameter *parameter = &model->table->parameters[p];
+        if (model->tensors[p] == tensor || find_tensor(&model->files, parameter->alias) == tensor) return parameter;
+    }
+    return NULL;
+}
+
+uint32_t model_files_fingerprint(const ModelFiles *model) {
+    uint32_t crc = 0;
+    if (this_rank() == 0) {
+        size_t bytes = 0;
+        char *path = format_text("%s/config.json", model->folder);
+        char *config = read_whole_file(path, JSON_MAX_BYTES, &bytes);
+        crc = crc32_update(crc, config, bytes);
+        free(config);
+        free(path);
+        for (int p = 0; p < model->table->n_parameters; p++) {
+            float values[FINGERPRINT_VALUES];
+            size_t count = MIN(model->tensors[p]->elements, FINGERPRINT_VALUES);
+            safetensors_read(values, &model->files, model->tensors[p], 0, count);
+            crc = crc32_update(crc, values, count * sizeof *values);
+        }
+    }
+    ranks_broadcast(&crc, sizeof crc, 0, GROUP_WORLD);
+    return crc;
+}

@@ -1,0 +1,228 @@
+#include "lib/options.h"
+
+#include <limits.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "lib/dataset.h"
+#include "lib/files.h"
+#include "lib/ranks.h"
+#include "lib/transport.h"
+#include "lib/version.h"
+
+#define MAX_TOKENS (1 << 20)
+#define MAX_RANKS 4096
+#define ALMOST_ONE 0.9999999
+
+static const Options defaults = {
+    .model = "models/Qwen3.8-27B",
+    .data = "data/ultrachat",
+    .out = "out",
+    .tokens = 8192,
+    .epochs = 1,
+    .steps = -1,
+    .seed = 42,
+    .optimizer =
+        {.lr = 1e-5, .beta1 = 0.9, .beta2 = 0.95, .eps = 1e-8, .clip = 1, .schedule = SCHEDULE_COSINE, .warmup = -1},
+    .keep_checkpoints = 2,
+    .save_minutes = 30,
+    .collective_timeout = 900,
+};
+
+static void declare_flags(Options *o) {
+    OptimizerOptions *adam = &o->optimizer;
+    // clang-format off
+    const Flag flags[] = {
+        flag_section("Files"),
+        flag_text("model", "DIR", &o->model, "a Hugging Face checkpoint"),
+        flag_text("data", "DIR", &o->data, "holds train_*.bin and perhaps val_*.bin"),
+        flag_text("out", "DIR", &o->out, "gets metrics.jsonl, model/ and checkpoints/"),
+        flag_switch("overwrite", &o->overwrite, "replace the run that --out holds"),
+
+        flag_section("Steps"),
+        flag_int("tokens", &o->tokens, 2, MAX_TOKENS, "capacity of one pack"),
+        flag_default_as(flag_int("batch", &o->batch, 1, 1 << 20, "packs in a step, over all ranks"), "the rank count"),
+        flag_choice("batching", BATCHING_CHOICES, &o->batching, "the last two show what packing buys"),
+        flag_int("epochs", &o->epochs, 1, INT_MAX, "passes over the data"),
+        flag_default_as(flag_int("steps", &o->steps, 0, INT_MAX, "wins over --epochs; 0 only evaluates and exports"), "none"),
+        flag_int("seed", &o->seed, 0, INT_MAX, "of the data's order and of stochastic rounding"),
+
+        flag_section("AdamW"),
+        flag_double("lr", &adam->lr, 0, INFINITY, "peak learning rate"),
+        flag_choice("schedule", SCHEDULE_CHOICES, &adam->schedule, "of the rate, after warm-up"),
+        flag_default_as(flag_int("warmup", &adam->warmup, 0, INT_MAX, "steps in which the rate rises"), "3% of the steps"),
+        flag_double("beta1", &adam->beta1, 0, ALMOST_ONE, "decay of the first moment"),
+        flag_double("beta2", &adam->beta2, 0, ALMOST_ONE, "decay of the second moment"),
+        flag_double("eps", &adam->eps, 1e-30, INFINITY, "added to the denominator"),
+        flag_double("weight-decay", &adam->weight_decay, 0, INFINITY, "on 2D tensors only"),
+        flag_double("clip", &adam->clip, 0, INFINITY, "largest gradient norm; 0 is off"),
+
+        flag_section("Evaluating, saving and stopping"),
+        flag_default_as(flag_int("eval-every", &o->eval_every, 0, INT_MAX, "steps between validations"), "at the end"),
+        flag_default_as(flag_int("save-every", &o->save_every, 0, INT_MAX, "steps between checkpoints; 0 is never"), "by time"),
+        flag_double("save-minutes", &o->save_minutes, 0, INFINITY, "minutes between checkpoints; 0 is never"),
+        flag_int("keep-checkpoints", &o->keep_checkpoints, 1, INT_MAX, "the newest that are kept"),
+        flag_switch("resume", &o->resume, "go on from the newest whole checkpoint in --out, if there is one"),
+        flag_default_as(flag_double("time-limit", &o->time_limit_minutes, 0, INFINITY, "minutes after which to save and exit"), "none"),
+        flag_double("collective-timeout", &o->collective_timeout, 1, INFINITY, "seconds that a collective may stall"),
+
+        flag_section("Memory and ranks"),
+        flag_choice("recompute", "auto|none|light|mlp|full", &o->recompute, "what the backward pass computes again"),
+        flag_default_as(flag_int("shard-ranks", &o->shard_ranks, 1, MAX_RANKS, "ranks that split one copy of the state"), "a node's, if it fits"),
+        flag_default_as(flag_double("gpu-gib", &o->gpu_gib, 3, 1 << 20, "plan for a GPU of this size"), "the one found"),
+        flag_switch("share-gpu", &o->share_gpu, "let several ranks use one GPU, for tests"),
+
+        flag_section("Looking inside"),
+        flag_text("dump-grads", "FILE", &o->dump_grads, "write the first step's gradients, before clipping"),
+        flag_switch("profile", &o->profile, "print where a step's time goes"),
+
+        flag_section("Instead of training"),
+        flag_switch("plan", &o->plan, "print the memory plan and the packing"),
+        flag_switch("bench", &o->bench, "time steps on random weights"),
+        flag_default_as(flag_int("world", &o->world, 1, MAX_RANKS, "with --plan or --bench: be one rank of N"), "those started"),
+        flag_default_as(flag_int("bench-length", &o->bench_length, 2, MAX_TOKENS, "tokens in every made-up example"), "as in ultrachat"),
+        flag_default_as(flag_double("link-gbs", &o->link_gbs, 1e-6, INFINITY, "with --bench --world: GB/s of the emulated link"), "no limit"),
+        flag_default_as(flag_int("show-pack", &o->show_pack, 1, INT_MAX, "print pack N as the trainer sees it"), "none"),
+        flag_text("export-from", "DIR", &o->export_from, "write --out's model/ from this checkpoint of --model"),
+        flag_switch("self-check", &o->self_check, "test this machine's GPUs and collectives"),
+        flag_switch("version", &o->version, "print the version and the libraries"),
+    };
+    // clang-format on
+    o->n_flags = COUNT_OF(flags);
+    o->flags = memcpy(allocate(1, sizeof flags), flags, sizeof flags);
+}
+
+bool option_given(const Options *options, const char *name) {
+    return flag_given(options->flags, options->n_flags, name);
+}
+
+static void check_combination(const Options *o) {
+    const char *modes[] = {"plan", "bench", "show-pack", "export-from", "self-check"}, *mode = NULL;
+    for (int i = 0; i < COUNT_OF(modes); i++) {
+        if (!option_given(o, modes[i])) continue;
+        if (mode) fail_input("--%s and --%s exclude each other. Give one of them.", mode, modes[i]);
+        mode = modes[i];
+    }
+    if (o->dump_grads && (mode || o->steps == 0))
+        fail_input("--dump-grads needs a training step, and this run has none.");
+    if (o->world && !o->plan && !o->bench) {
+        fail_input("--world goes with --plan or --bench. To train on %d ranks, use mpirun -np %d.", o->world, o->world);
+    }
+    if (o->world && rank_count() > 1) fail_input("--world emulates the other ranks. Start it without mpirun.");
+    if (o->bench_length && !o->plan && !o->bench) fail_input("--bench-length goes with --bench or --plan.");
+    if (o->bench_length > o->tokens) fail_input("--bench-length %d needs --tokens of that or more.", o->bench_length);
+    if (o->link_gbs > 0 && !(o->bench && o->world > 1)) fail_input("--link-gbs goes with --bench --world N.");
+    if (o->bench && o->steps == 0) fail_input("--bench needs --steps of 1 or more.");
+    int ranks = o->world ? o->world : rank_count();
+    if (o->shard_ranks && ranks % o->shard_ranks != 0) {
+        fail_input("--shard-ranks: expected a divisor of the rank count, %d, found %d.", ranks, o->shard_ranks);
+    }
+}
+
+static const char *const prepare_advice = "Run scripts/prepare_ultrachat.sh to download and tokenize the default job";
+
+bool options_parse(Options *options, int argc, char **argv) {
+    *options = defaults;
+    declare_flags(options);
+    if (!flags_parse(options->flags, options->n_flags, argc, argv)) {
+        say("Fine-tunes a Qwen3.5, 3.6 or 3.8, Qwen3 or Llama checkpoint on tokenized chats.\n");
+        say("usage: [mpirun -np N] train_qwen [--flag value]...");
+        if (this_rank() == 0) flags_print_help(stdout, options->flags, options->n_flags);
+        return false;
+    }
+    if (options->version) {
+        say("%s, %s\n%s\n%s", version_text(), PRECISION_NAME, backend_libraries(), transport_name());
+        return false;
+    }
+    check_combination(options);
+    if (!options->batch) options->batch = options->world ? options->world : rank_count();
+    if (option_given(options, "save-every") && !option_given(options, "save-minutes")) options->save_minutes = 0;
+    if (options->self_check || is_directory(options->model)) return true;
+    if (option_given(options, "model")) {
+        fail_input("--model: %s is not a folder. scripts/download.sh fetches a model from the hub.", options->model);
+    }
+    fail_input("there is no model in %s. %s, or pass --model and --data.", options->model, prepare_advice);
+}
+
+void options_require_data(const Options *options) {
+    if (dataset_exists(options->data, "train")) return;
+    if (option_given(options, "data")) {
+        fail_input("--data: there is no %s/train_*.bin. Make it with scripts/tokenize.sh.", options->data);
+    }
+    fail_input("there is no %s/train_*.bin. %s, or scripts/tokenize.sh for your own chats and pass --data.",
+               options->data, prepare_advice);
+}
+
+// ---------------------------------------------------------------------------------------------------------------
+// Options saved with a run
+
+char *options_as_json(const Options *options) {
+    char *text = NULL;
+    size_t bytes = 0;
+    FILE *out = open_memstream(&text, &bytes);
+    if (!out) fail_run("out of host memory");
+    flags_write_json(out, options->flags, options->n_flags);
+    fclose(out);
+    return text;
+}
+
+static const char *const learning_flags[] = {"tokens", "batching", "seed",  "epochs", "steps",        "lr",  "schedule",
+                                             "warmup", "beta1",    "beta2", "eps",    "weight-decay", "clip"};
+#define N_ORDERING_FLAGS 3  // the first ones decide which examples a step has
+
+static const char *value_text(const Json *options, const char *name) {
+    const Json *value = json_get(options, name);
+    return value->type == JSON_NUMBER ? value->text : json_string(value);
+}
+
+static Json *current_values(const Options *options) {
+    char *text = options_as_json(options);
+    Json *values = json_parse(text, strlen(text), "the command line");
+    free(text);
+    return values;
+}
+
+const char *options_first_difference(const Options *options, const Json *saved) {
+    Json *current = current_values(options);
+    const char *different = NULL;
+    for (int i = 0; i < COUNT_OF(learning_flags) && !different; i++) {
+        const char *name = learning_flags[i];
+        if (strcmp(value_text(current, name), value_text(saved, name)) != 0) different = name;
+    }
+    json_free(current);
+    return different;
+}
+
+static void set_flag(Options *options, const char *name, const char *value) {
+    char *arguments[] = {NULL, format_text("--%s=%s", name, value)};
+    flags_parse(options->flags, options->n_flags, COUNT_OF(arguments), arguments);
+    free(arguments[1]);
+}
+
+void options_resume_from(Options *options, const Json *saved) {
+    int batch = (int)json_int(json_get(saved, "batch"), 1, INT_MAX);
+    if (option_given(options, "batch") && batch != options->batch) {
+        warn("going on with the checkpoint's --batch %d, not %d, so that each step keeps its examples.", batch,
+             options->batch);
+    }
+    options->batch = batch;
+
+    Json *current = current_values(options);
+    bool length_given = option_given(options, "epochs") || option_given(options, "steps");
+    for (int i = 0; i < COUNT_OF(learning_flags); i++) {
+        const char *name = learning_flags[i], *before = value_text(saved, name), *now = value_text(current, name);
+        if (strcmp(before, now) == 0) continue;
+        if (!option_given(options, name)) {
+            if (!(length_given && strcmp(name, "steps") == 0)) set_flag(options, name, before);
+        } else if (i < N_ORDERING_FLAGS) {
+            fail_input(
+                "--%s: the checkpoint was made with %s, found %s. That would change the packs: leave the flag "
+                "out, or start a new run in another --out.",
+                name, before, now);
+        } else {
+            warn("--%s is %s now; the checkpoint was made with %s.", name, now,
+                 *before == '-' ? "the default" : before);
+        }
+    }
+    json_free(current);
+}

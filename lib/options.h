@@ -1,0 +1,50 @@
+// The command line. docs/flags.md describes it.
+#pragma once
+
+#include "lib/flags.h"
+#include "lib/json.h"
+#include "lib/optimizer.h"
+
+BEGIN_C_LINKAGE
+
+typedef enum { RECOMPUTE_AUTO, RECOMPUTE_NONE, RECOMPUTE_LIGHT, RECOMPUTE_MLP, RECOMPUTE_FULL } Recompute;
+
+typedef struct {
+    const char *model, *data, *out;
+    bool overwrite;
+
+    int tokens, batch, batching, epochs, steps, seed;  // steps is negative when epochs decide
+    OptimizerOptions optimizer;
+
+    int eval_every, save_every, keep_checkpoints;
+    double save_minutes, time_limit_minutes, collective_timeout;
+    bool resume;
+
+    int recompute, shard_ranks;  // shard_ranks 0: the planner chooses
+    bool share_gpu;
+    double gpu_gib;
+
+    const char *dump_grads, *export_from;
+    int show_pack, world, bench_length;  // world 0: the ranks that were started
+    bool plan, bench, profile, self_check, version;
+    double link_gbs;
+
+    Flag *flags;  // they point into this struct, so it is never copied
+    int n_flags;
+} Options;
+
+// Returns false if it has printed the help or the version, and there is nothing more to do.
+bool options_parse(Options *options, int argc, char **argv);
+bool option_given(const Options *options, const char *name);
+void options_require_data(const Options *options);
+
+char *options_as_json(const Options *options);  // to be freed
+
+// The name of a flag that decides what is learned and differs from `saved`, or NULL. The batch is not compared, since
+// its default follows the rank count.
+const char *options_first_difference(const Options *options, const Json *saved);
+
+// Takes a checkpoint's values for such flags where none was given, and refuses changes that would reorder the data.
+void options_resume_from(Options *options, const Json *saved);
+
+END_C_LINKAGE

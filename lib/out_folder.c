@@ -1,0 +1,102 @@
+#include "lib/out_folder.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include "lib/files.h"
+#include "lib/ranks.h"
+
+#define LOCK_NAME ".lock"
+#define LOCK_PATIENCE_SECONDS 2  // the ranks of a run that was just killed may need a moment to go
+
+// The first three tell of a run.
+static const char *const entries[] = {"checkpoints", "model",         "metrics.jsonl",
+                                      "run.json",    "model.partial", "model.replaced"};
+
+static char *real_path(const char *path) {
+    char *resolved = realpath(path, NULL);
+    if (!resolved) fail_input("%s: %s.", path, strerror(errno));
+    return resolved;
+}
+
+static void refuse_to_harm(const char *out, const char *flag, const char *folder) {
+    if (!is_directory(folder)) return;
+    char *real_out = real_path(out), *real_folder = real_path(folder), *inside = format_text("%s/", real_folder);
+    bool harms = strcmp(flag, "model") == 0 && strcmp(real_out, real_folder) == 0;
+    for (int i = 0; i < COUNT_OF(entries); i++) {
+        char *written = format_text("%s/%s/", real_out, entries[i]);
+        harms = harms || strncmp(inside, written, strlen(written)) == 0;
+        free(written);
+    }
+    if (harms)
+        fail_input("--out %s would write over the %s's own folder, %s. Choose another --out.", out, flag, folder);
+    free(real_out), free(real_folder), free(inside);
+}
+
+static void make_folder(void *out) { make_directories(out); }
+
+// The kernel drops the lock when the process ends, however it ends, so none is ever stale.
+static void lock(const char *out) {
+    char *path = format_text("%s/" LOCK_NAME, out);
+    int descriptor = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    if (descriptor < 0) fail_input("--out: cannot write in %s: %s.", out, strerror(errno));
+    for (double start = seconds_now(); flock(descriptor, LOCK_EX | LOCK_NB) != 0; usleep(50000)) {
+        if (errno != EWOULDBLOCK) {
+            warn("%s cannot be locked (%s). See that no other run uses it.", out, strerror(errno));
+            break;
+        }
+        if (seconds_now() - start > LOCK_PATIENCE_SECONDS) {
+            fail_input("--out: %s is in use by another run. Wait for it, or choose another --out.", out);
+        }
+    }
+    free(path);
+}
+
+void out_folder_claim(const char *out, const char *model, const char *data) {
+    if (this_rank() == 0) {
+        char fault[FAILURE_MESSAGE_BYTES];
+        if (!try_call(make_folder, (void *)out, fault)) fail_input("--out: %s", fault);
+        refuse_to_harm(out, "model", model);
+        refuse_to_harm(out, "data", data);
+        lock(out);
+    }
+    ranks_barrier();
+    if (!out_folder_has(out, LOCK_NAME)) {
+        fail_input("--out: this rank does not see the %s that rank 0 made. All nodes must share its file system.", out);
+    }
+}
+
+bool out_folder_has(const char *out, const char *entry) {
+    char *path = format_text("%s/%s", out, entry);
+    bool exists = path_exists(path);
+    free(path);
+    return exists;
+}
+
+bool out_folder_holds_run(const char *out) {
+    return out_folder_has(out, entries[0]) || out_folder_has(out, entries[1]) || out_folder_has(out, entries[2]);
+}
+
+// Each is renamed first, so that an interruption leaves nothing half removed under its own name.
+void out_folder_clear(const char *out) {
+    char *aside = format_text("%s/removed.partial", out);
+    for (int i = 0; i < COUNT_OF(entries); i++) {
+        char *path = format_text("%s/%s", out, entries[i]);
+        remove_tree(aside);
+        if (path_exists(path)) rename_path(path, aside);
+        free(path);
+    }
+    remove_tree(aside);
+    free(aside);
+}
+
+uint64_t out_folder_free_bytes(const char *out) {
+    struct statvfs disk;
+    if (statvfs(out, &disk) != 0 || disk.f_blocks == 0) return UINT64_MAX;  // some network file systems do not tell
+    return (uint64_t)disk.f_bavail * disk.f_frsize;
+}

@@ -1,0 +1,50 @@
+// The table of parameters. Loading, sharding, the optimizer, checkpoints and the export all walk it.
+//
+// Matrices (2D) are floatX, decay, and lie back to back in their unit's flat buffers, which are sharded. The other,
+// small tensors are called vectors: they are fp32, never decay, and share one buffer that every rank holds whole.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "kernels/linkage.h"
+
+BEGIN_C_LINKAGE
+
+#define MAX_PARAMETER_DIMS 3
+
+typedef struct {
+    char *name;         // without the checkpoint's prefix
+    const char *alias;  // a second name that a checkpoint may store it under, or NULL
+    int n_dims;
+    int64_t shape[MAX_PARAMETER_DIMS];
+    size_t elements;
+    bool is_matrix;
+    int unit;       // of a matrix
+    size_t offset;  // in elements, within its unit or within the vectors
+} Parameter;
+
+// What is gathered and reduced as a whole: the embedding, a layer, the head.
+typedef struct {
+    char *name;
+    size_t elements;
+    uint64_t first_index;  // of its elements among all units'
+    int slot;              // 0 or 1: units that follow one another take turns
+    int uses;              // gradients that one pack gives it: 2 for a tied embedding
+} UnitShape;
+
+typedef struct {
+    Parameter *parameters;
+    UnitShape *units;
+    int n_parameters, n_units;
+    size_t vector_elements;  // with padding between the vectors
+    uint64_t total_elements;
+} ParameterTable;
+
+// Both return the new entry's index. A matrix joins the newest unit; a shape ends at its first 0.
+int table_add_unit(ParameterTable *table, const char *name, int slot);
+int table_add_parameter(ParameterTable *table, const char *prefix, const char *name,
+                        const int shape[MAX_PARAMETER_DIMS]);
+
+END_C_LINKAGE
