@@ -142,8 +142,9 @@ class Encoder:
         if self.options.overflow == "drop" or not isinstance(content, Chat):
             return None, {Note.TOO_LONG}
         # A shorter chat may render differently, so the ends only say where to start trying.
-        fitting = sum(tokens <= limit for _, tokens in whole.answer_ends)
-        for turns, _ in reversed(whole.answer_ends[: fitting + 1]):
+        ends = [(turns, tokens) for turns, tokens in whole.answer_ends if turns < len(content.messages)]
+        fitting = sum(tokens <= limit for _, tokens in ends)
+        for turns, _ in reversed(ends[: fitting + 1]):
             try:
                 shorter = self._encode(Chat(content.messages[:turns], content.tools))
             except BadRow:  # what is left is no chat, such as a greeting before the first question

@@ -4,10 +4,11 @@ The tokenizer finds control tokens in the raw text, and normalises what lies bet
 token in users' text is broken with BREAK, which an added normaliser removes: its spelling is then encoded as text.
 """
 
+import json
 import re
 from typing import Any
 
-from tokenizers import AddedToken, Encoding, Tokenizer, normalizers
+from tokenizers import Encoding, Tokenizer, normalizers
 
 from chatdata.errors import BadRow
 
@@ -26,16 +27,22 @@ def check_characters(text: str) -> None:
         raise BadRow("invalid Unicode", detail) from None
 
 
+def matching_before_normalising(tokenizer: Tokenizer, spellings: set[str]) -> Tokenizer:
+    """A copy that looks for these tokens in the raw text. Looking after BREAK is removed would find them again."""
+    saved = json.loads(tokenizer.to_str())
+    for token in saved["added_tokens"]:
+        token["normalized"] &= token["content"] not in spellings
+    return Tokenizer.from_str(json.dumps(saved))
+
+
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer, eos_token: str | None) -> None:
-        self.tokenizer = tokenizer
         self.eos_id = tokenizer.token_to_id(eos_token) if eos_token else None
         added = tokenizer.get_added_tokens_decoder().values()
         control = [token for token in added if token.special or token.content == eos_token]
-        for token in control:
-            if token.normalized:
-                strips = {"lstrip": token.lstrip, "rstrip": token.rstrip}
-                tokenizer.add_special_tokens([AddedToken(token.content, normalized=False, special=True, **strips)])
+        if any(token.normalized for token in control):
+            tokenizer = matching_before_normalising(tokenizer, {token.content for token in control})
+        self.tokenizer = tokenizer
         spellings = sorted((token.content for token in control), key=len, reverse=True)
         self.control_token = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
         self.beginnings = tuple({spelling[:end] for spelling in spellings for end in range(1, len(spelling))})
