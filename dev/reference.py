@@ -11,10 +11,11 @@ from trainer import CheckFailed, Row, count_targets
 
 Tensors = dict[str, torch.Tensor]
 
-transformers.logging.set_verbosity_error()
-transformers.logging.disable_progress_bar()
+transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
 torch.backends.cuda.matmul.allow_tf32 = False
 torch.backends.cudnn.allow_tf32 = False
+torch.backends.cuda.enable_cudnn_sdp(False)  # it compiles a plan for each new length
 
 
 def default_device() -> str:
@@ -58,6 +59,7 @@ def loss_and_gradients(model: Any, rows: Sequence[Row]) -> tuple[float, Tensors]
     sums = {weight: gradients[name] for name, weight in model.named_parameters()}
 
     def move_to_sum(weight: torch.Tensor) -> None:
+        assert weight.grad is not None
         sums[weight] += weight.grad
         weight.grad = None
 

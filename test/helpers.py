@@ -66,10 +66,10 @@ def assert_tensors_close(found, expected, limit):
 def assert_one_message(finished, status, *patterns):
     """The run ended with `status` and one line of its own on stderr, in which each regular expression is found."""
     own_text = re.sub(r"(?ms)^-{70,}\n.*?^-{70,}\n|^\[\S+:\d+\][^\n]*\n", "", finished.stderr)  # less mpirun's
-    assert finished.status == status, finished
-    assert len(own_text.splitlines()) == 1, finished
+    assert finished.status == status, str(finished)
+    assert len(own_text.splitlines()) == 1, str(finished)
     for pattern in patterns:
-        assert re.search(pattern, own_text), finished
+        assert re.search(pattern, own_text), str(finished)
 
 
 @dataclass
@@ -99,7 +99,7 @@ class Trainer:
 
     def train(self, *flags, **inputs):
         run = self.run(*flags, **inputs)
-        assert run.status == 0, run
+        assert run.status == 0, str(run)
         return run
 
     def first_step(self, *flags, **inputs):
@@ -112,5 +112,5 @@ class Trainer:
         """Checks for one message and exit status 2, before any training."""
         run = self.run(*flags, **inputs)
         assert_one_message(run, 2, *patterns)
-        assert not (run.out / "metrics.jsonl").exists() or not run.series("loss"), run
-        assert not (run.out / "model").exists(), run
+        assert not (run.out / "metrics.jsonl").exists() or not run.series("loss"), str(run)
+        assert not (run.out / "model").exists(), str(run)

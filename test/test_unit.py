@@ -23,5 +23,5 @@ def run_program(request, build_folder):
 @pytest.mark.parametrize(("program", "name"), CASES)
 def test_case(run_program, program, name):
     finished = run_program(program)
-    assert f"ok {name}" in finished.stdout.splitlines(), finished
-    assert finished.status == 0 or "FAIL " in finished.stdout, finished  # a leak shows only at the end
+    assert f"ok {name}" in finished.stdout.splitlines(), str(finished)
+    assert finished.status == 0 or "FAIL " in finished.stdout, str(finished)  # a leak shows only at the end

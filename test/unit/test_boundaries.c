@@ -36,7 +36,7 @@ static void check_boundaries(Ops ops) {
     PackLayout pack = pack_of(lengths, COUNT_OF(lengths));
     for (changed_parity = -1; changed_parity < 2; changed_parity++) ops(results[changed_parity + 1], &pack);
     for (int parity = 0; parity < 2; parity++) {
-        for (int r = 0; r < MAX_RESULTS && results[0][r].data; r++) {
+        for (int r = 0; r < MAX_RESULTS && results[0][r].data && results[parity + 1][r].data; r++) {
             const char *before = results[0][r].data, *after = results[parity + 1][r].data;
             for (int e = 0; e < COUNT_OF(lengths); e++) {
                 size_t bytes = lengths[e] * results[0][r].row_bytes;

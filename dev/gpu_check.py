@@ -1,0 +1,273 @@
+"""Checks the CUDA build on this machine's GPU: the kernels, the model, determinism, resuming and NCCL.
+
+The parts run side by side, so the timings in their logs mean nothing: run kernel_check alone for those.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import os
+import shutil
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import trainer
+from chatdata.shards import read_shards, write_shards
+from make_tiny_model import DEMO_CHATS, PRESETS, ModelSpec, make_model
+from trainer import CheckFailed, Run
+
+# Stored in fp32, so that an export shows every bit of the master weights.
+SMALL_QWEN = replace(PRESETS["qwen3_5"], dtype="F32")
+TRAINING = ("--steps", 4, "--lr", 1e-3, "--schedule", "constant", "--warmup", 0)
+# Another rank count rounds the bf16 gradients differently, and changes nothing else. On the CPU that moves the loss
+# by up to 2e-3 and the gradient norm by 3e-3, while the loss falls by 3.
+LOSS_LIMIT = 1e-2
+GRADIENT_NORM_LIMIT = 1e-2  # relative
+MIN_LOSS_FALL = 0.05
+
+TRANSFORMERS_LOCK = threading.Lock()  # it loads modules and models through global state
+MPI_LAUNCHES = threading.Semaphore(2)  # a NCCL rank spins through its share of the GPU's time while it waits
+
+
+class Part:
+    """One check's folder, log and deadline."""
+
+    def __init__(self, options: argparse.Namespace, work: Path, log: Path) -> None:
+        self.options, self.work, self.log_path = options, work, log
+        self.deadline = time.monotonic() + options.timeout
+        log.write_text("")
+
+    def log(self, text: object) -> None:
+        with self.log_path.open("a") as file:
+            print(text, file=file)
+
+    def seconds_left(self) -> float:
+        return max(self.deadline - time.monotonic(), 1)
+
+    def run(self, *command: object, ranks: int | None = None) -> trainer.Finished:
+        with MPI_LAUNCHES if ranks else contextlib.nullcontext():
+            command = (*trainer.under_mpirun(command, ranks), *(["--share-gpu"] if ranks else []))
+            finished = trainer.execute(command, self.seconds_left(), cwd=self.work).succeeded()
+        self.log(finished)
+        return finished
+
+    def train(self, name: str, *flags: object, ranks: int | None = None, tool: Sequence[object] = ()) -> Run:
+        """Trains on the part's model/ and data/ folders, into the folder `name`."""
+        folders = ("--model", "model", "--data", "data", "--out", name)
+        finished = self.run(*tool, self.options.trainer, *folders, *flags, ranks=ranks)
+        return Run(**vars(finished), out=self.work / name)
+
+    def prepare_random(self, packs: int) -> tuple[object, ...]:
+        """Makes the small model and random examples, and returns the flags that go with them."""
+        make_model(self.work / "model", SMALL_QWEN)
+        rows = trainer.random_rows([1, 2, 3, 63, 64, 65, 129, 40] * packs, SMALL_QWEN.vocabulary)
+        write_shards(self.work / "data", "train", rows)
+        return ("--tokens", 384)
+
+    def prepare_chats(self) -> tuple[object, ...]:
+        """The same with the chat file. Packs are as short as its longest conversation allows."""
+        model = make_model(self.work / "model", SMALL_QWEN)
+        limits = ("--max-tokens", 2048, "--overflow", "cut", "--workers", 1)
+        rows = read_shards(trainer.tokenize(model, self.work / "data", *limits, self.options.chats))
+        return ("--tokens", max(trainer.pack_capacity([row]) for row in rows))
+
+    def resume(self, whole: Run, step: int, *flags: object, ranks: int | None = None) -> Run:
+        """Carries on from a copy of the checkpoint that `whole` saved after `step`."""
+        checkpoint = Path("checkpoints") / f"step_{step:08}"
+        shutil.copytree(whole.out / checkpoint, self.work / "resumed" / checkpoint)
+        resumed = self.train("resumed", *flags, "--resume", ranks=ranks)
+        require(resumed.series("resumed_from") == [step], f"did not resume from step {step}")
+        return resumed
+
+
+def require(condition: bool, complaint: str) -> None:
+    if not condition:
+        raise CheckFailed(complaint)
+
+
+def require_same_bits(run: Run, expected: Run, first_step: int = 1) -> None:
+    for key in ("loss", "grad_norm"):
+        found, wanted = run.series(key), expected.series(key)[first_step - 1 :]
+        require(found == wanted, f"{run.out.name}: {key} is {found}, and {wanted} in {expected.out.name}")
+    weights = [(each.out / "model/model.safetensors").read_bytes() for each in (run, expected)]
+    require(weights[0] == weights[1], f"{run.out.name} and {expected.out.name} exported different weights")
+
+
+def require_following(run: Run, expected: Run, first_step: int = 1) -> str:
+    def pairs(key: str) -> list[tuple[float, float]]:
+        return list(zip(run.series(key), expected.series(key)[first_step - 1 :], strict=True))
+
+    losses = expected.series("loss")
+    loss_errors = [abs(found - wanted) for found, wanted in pairs("loss")]
+    norm_errors = [abs(found / wanted - 1) for found, wanted in pairs("grad_norm")]
+    summary = f"loss {losses[0]:.3f} to {losses[-1]:.3f}, followed within {max(loss_errors):.1e}"
+    summary += f", the gradient norm within {max(norm_errors):.1e}"
+    require(all(found == wanted for found, wanted in pairs("tokens")), "the steps hold different tokens")
+    require(losses[-1] < losses[0] - MIN_LOSS_FALL, f"the loss hardly falls: {summary}")
+    require(all(error <= LOSS_LIMIT for error in loss_errors), f"the losses differ: {summary}")
+    require(all(error <= GRADIENT_NORM_LIMIT for error in norm_errors), f"the gradient norms differ: {summary}")
+    return summary
+
+
+def sanitizer(tool: str) -> list[object]:
+    beside_nvcc = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "bin/compute-sanitizer"
+    return [shutil.which(beside_nvcc.name) or beside_nvcc, "--tool", tool, "--error-exitcode", 1, "--print-limit", 20]
+
+
+def last_line(finished: trainer.Finished) -> str:
+    return finished.stdout.strip().rpartition("\n")[2].strip("= ")
+
+
+def check_kernels(part: Part, build: str, tool: str | None = None) -> str:
+    program = part.options.build / build / "kernel_check"
+    return last_line(part.run(*sanitizer(tool), program, "--quick") if tool else part.run(program))
+
+
+def check_training_memory(part: Part) -> str:
+    flags = part.prepare_random(packs=2)
+    return last_line(part.train("out", *flags, "--steps", 1, "--batch", 2, tool=sanitizer("memcheck")))
+
+
+def check_against_transformers(part: Part, spec: ModelSpec) -> str:
+    model = make_model(part.work / "model", spec)
+    with TRANSFORMERS_LOCK:
+        import check_model  # here, so that the other parts need not wait for torch
+        import reference
+
+    rows = check_model.edge_rows(model, part.options.tokens)
+    step = check_model.trainer_step([part.options.trainer], model, rows, part.work, timeout=part.seconds_left())
+    part.log(step.run)
+    require(step.is_bf16, "the trainer is not a bf16 build")
+    with TRANSFORMERS_LOCK:
+        comparison = check_model.compare(step, model, rows, reference.default_device())
+    part.log(comparison.table())
+    require(not comparison.failures(), "\n".join([*comparison.failures(), comparison.summary()]))
+    return comparison.summary()
+
+
+def check_same_bits(part: Part) -> str:
+    flags = (*part.prepare_random(packs=4), "--steps", 2, "--batch", 2, "--lr", 1e-3)
+    first = part.train("first", *flags, "--recompute", "none", "--dump-grads", "first.safetensors")
+    levels = ["none", "light", "mlp", "full", "auto"]
+    for level in levels:
+        require_same_bits(
+            part.train(level, *flags, "--recompute", level, "--dump-grads", f"{level}.safetensors"), first
+        )
+        gradients = [(part.work / f"{name}.safetensors").read_bytes() for name in (level, "first")]
+        require(gradients[0] == gradients[1], f"--recompute {level} gives other gradients than the first run")
+    return f"a second run has the same gradients and weights under --recompute {', '.join(levels)}"
+
+
+def check_resuming(part: Part) -> str:
+    flags = (*part.prepare_random(packs=5), *TRAINING, "--batch", 2)
+    whole = part.train("whole", *flags, "--save-every", 2)
+    require_same_bits(part.resume(whole, 2, *flags), whole, first_step=3)
+    return "the same bits as the undisturbed run"
+
+
+def check_resuming_on_other_ranks(part: Part) -> str:
+    flags = (*part.prepare_chats(), *TRAINING, "--batch", 4)
+    whole = part.train("whole", *flags, "--save-every", 2, ranks=2)
+    return require_following(part.resume(whole, 2, *flags, ranks=3), whole, first_step=3)
+
+
+def check_ranks(part: Part, ranks: int, shard_ranks: int) -> str:
+    flags = (*part.prepare_chats(), *TRAINING, "--batch", 8)
+    shared = part.train("shared", *flags, "--shard-ranks", shard_ranks, ranks=ranks)
+    return require_following(shared, part.train("alone", *flags))
+
+
+def check_self_check(part: Part) -> str:
+    return last_line(part.run(part.options.trainer, "--self-check", ranks=2))
+
+
+# Those that take longest come first.
+PARTS: dict[str, Callable[[Part], str]] = {
+    "model-wide": partial(check_against_transformers, spec=PRESETS["wide"]),
+    "nccl-8": partial(check_ranks, ranks=8, shard_ranks=8),
+    "nccl-resume": check_resuming_on_other_ranks,
+    "nccl-2x2": partial(check_ranks, ranks=4, shard_ranks=2),
+    "nccl-self-check": check_self_check,
+    "kernels-native": partial(check_kernels, build="cuda-bf16"),
+    "kernels-portable": partial(check_kernels, build="cuda-bf16-portable"),
+    "racecheck-native": partial(check_kernels, build="cuda-bf16", tool="racecheck"),
+    "racecheck-portable": partial(check_kernels, build="cuda-bf16-portable", tool="racecheck"),
+    "memcheck-native": partial(check_kernels, build="cuda-bf16", tool="memcheck"),
+    "memcheck-portable": partial(check_kernels, build="cuda-bf16-portable", tool="memcheck"),
+    "memcheck-training": check_training_memory,
+    "bits-repeat": check_same_bits,
+    "bits-resume": check_resuming,
+    "model-qwen3_5": partial(check_against_transformers, spec=PRESETS["qwen3_5"]),
+    "model-qwen3": partial(check_against_transformers, spec=PRESETS["qwen3"]),
+    "model-llama": partial(check_against_transformers, spec=replace(PRESETS["llama"], tied=True)),
+}
+
+
+def run_part(name: str, options: argparse.Namespace) -> tuple[bool, str]:
+    start = time.monotonic()
+    with tempfile.TemporaryDirectory(prefix=f"{name}-") as work:
+        part = Part(options, Path(work), options.logs / f"{name}.log")
+        try:
+            passed, text = True, PARTS[name](part)
+        except CheckFailed as failure:
+            passed, text = False, str(failure)
+        except Exception:  # one part's crash must not cost the others their results
+            passed, text = False, traceback.format_exc()
+    part.log(text)
+    lines = text.strip().splitlines()
+    shown = [*[line for line in lines[:-6] if "FAIL" in line][:6], *lines[-6:]]
+    heading = f"{'ok' if passed else 'FAIL':<4} {name:<18} {time.monotonic() - start:3.0f} s  "
+    return passed, heading + "\n     ".join(line[:200] for line in shown)
+
+
+def parse_options() -> argparse.Namespace:
+    def path(text: str) -> Path:
+        return Path(text).resolve()
+
+    parser = argparse.ArgumentParser(prog="dev/gpu_check.sh", description=__doc__, epilog=f"parts: {' '.join(PARTS)}")
+    add = parser.add_argument
+    add("words", nargs="*", metavar="WORD", help="run only the parts whose names contain one of these")
+    add("--build", type=path, default=trainer.ROOT / "build", help="holds cuda-bf16/ and cuda-bf16-portable/")
+    add("--trainer", type=path, help="default: BUILD/cuda-bf16/train_qwen")
+    add("--logs", type=path, help="gets one file a part (default: BUILD/gpu-check)")
+    add("--chats", type=path, default=DEMO_CHATS, help="what the NCCL ranks train on (default: the demo's chats)")
+    add("--tokens", type=int, default=1000, help="in the step that transformers checks (default: 1000)")
+    add("--timeout", type=float, default=160, help="seconds for each part (default: 160)")
+    add("--jobs", type=int, default=len(PARTS), help="parts at once (default: all)")
+    options = parser.parse_intermixed_args()
+    options.trainer = options.trainer or options.build / "cuda-bf16/train_qwen"
+    options.logs = options.logs or options.build / "gpu-check"
+    options.parts = [name for name in PARTS if not options.words or any(word in name for word in options.words)]
+    for word in options.words:
+        if not any(word in name for name in PARTS):
+            parser.error(f"no part's name contains {word}. --help lists them.")
+    if options.jobs < 1 or options.tokens < 2:
+        parser.error("expected --jobs of 1 or more and --tokens of 2 or more.")
+    if any(name.startswith("model") for name in options.parts) and not importlib.util.find_spec("transformers"):
+        parser.error("the model parts need torch and transformers. Run scripts/setup.sh --dev.")
+    return options
+
+
+def main() -> int:
+    options = parse_options()
+    options.logs.mkdir(parents=True, exist_ok=True)
+    results = []
+    with ThreadPoolExecutor(options.jobs) as pool:
+        for future in as_completed([pool.submit(run_part, name, options) for name in options.parts]):
+            passed, report = future.result()
+            results.append(passed)
+            print(report, flush=True)
+    print(f"Logs are in {options.logs}\n{results.count(True)} passed, {results.count(False)} failed")
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
