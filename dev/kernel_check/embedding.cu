@@ -1,15 +1,14 @@
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "dev/kernel_check/harness.cuh"
 
-// As in text, a few tokens are frequent and most appear once or never. The last of the vocabulary is among them.
+// Zipf's law: a few tokens are frequent, the vocabulary's last most of all, and most appear once or never.
 static std::vector<int> skewed_tokens(int rows, int vocabulary) {
     std::vector<int> tokens(rows);
-    for (int row = 0; row < rows; row++) {
-        uint32_t draw = random_bits(1, row);
-        tokens[row] = vocabulary - 1 - (int)(draw % vocabulary >> random_bits(2, row) % 18);
-    }
+    for (int row = 0; row < rows; row++)
+        tokens[row] = vocabulary - (int)pow(vocabulary, fabs(random_signed_unit(1, row)));
     return tokens;
 }
 
@@ -36,5 +35,5 @@ static void check_embedding(int rows, int vocabulary, int width) {
 CASES {
     add_case(SMALL, "embedding 1 of 3 x 8", [] { check_embedding(1, 3, 8); });
     add_case(SMALL, "embedding 300 of 1001 x 1096", [] { check_embedding(300, 1001, 1096); });
-    add_case(LARGE, "embedding 8192 of 32768 x 5120", [] { check_embedding(8192, 32768, 5120); });
+    add_case(LARGE, "embedding 8192 of 248320 x 5120", [] { check_embedding(8192, 248320, 5120); });
 }

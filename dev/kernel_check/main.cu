@@ -102,7 +102,9 @@ void run_gpu(const Action &ops) {
 
 void run_both(const Action &ops) {
     on_twin = true;
+    OP(device_synchronize)();  // the twins check that streams wait for one another
     ops();
+    OP(device_synchronize)();
     on_twin = false;
     run_gpu(ops);
 }
@@ -115,14 +117,13 @@ static OpTotal median_run(const Action &ops) {
     std::vector<OpTotal> runs(11);
     for (OpTotal &run : runs) {
         for (int value : {0x5a, 0xa5}) set_bytes(flush, value, FLUSH_BYTES);
-        OpTotal totals[MAX_OP_TOTALS];
-        double elapsed;
         profile_start();
         ops();
-        for (int i = profile_stop(totals, &elapsed) - 1; i >= 0; i--) {
-            run.seconds += totals[i].seconds;
-            run.flops += totals[i].flops;
-            run.bytes += totals[i].bytes;
+        Profile profile = profile_stop();
+        for (int i = 0; i < profile.n_ops; i++) {
+            run.seconds += profile.ops[i].seconds;
+            run.flops += profile.ops[i].flops;
+            run.bytes += profile.ops[i].bytes;
         }
     }
     std::sort(runs.begin(), runs.end(), [](const OpTotal &a, const OpTotal &b) { return a.seconds < b.seconds; });

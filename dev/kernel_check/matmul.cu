@@ -1,5 +1,7 @@
 #include "kernels/cuda/matmul_table.cuh"
 
+#include <cmath>
+
 #include "dev/kernel_check/harness.cuh"
 
 // The twin and the tensor cores add in different orders, so one result in some dozens rounds the other way. Adding
@@ -17,12 +19,33 @@ struct Matrices {
     }
 };
 
+// Hopper's fastest kernels round the product to bf16 before they add it to `out`, and the others do not. Each element
+// is held to the nearer of those two results.
+static void check_accumulation(Matrices &matrices) {
+    std::vector<floatX> before = matrices.out.read();
+    Matrices alone = matrices;
+    alone.s.accumulate = false;
+    alone.out = copy_of(matrices.out);
+    run_both([&] { matrices.multiply(), alone.multiply(); });
+    std::vector<floatX> found = matrices.out.read(), expected = matrices.out.read(true), product = alone.out.read(true);
+    for (size_t i = 0; i < found.size(); i++) {
+        auto distance = [&](floatX x) { return fabsf(to_float(x) - to_float(found[i])); };
+        floatX rounded_twice = to_floatX(to_float(before[i]) + to_float(product[i]));
+        if (distance(rounded_twice) < distance(expected[i])) expected[i] = rounded_twice;
+    }
+    expect_close(matrices.out, from_values("expected", matrices.s.m, matrices.s.n, expected), PRODUCT);
+}
+
 static void check_matmul(ProductShape shape, int sms_left) {
     Matrices matrices = {shape};
     int before = sms_left_to_collectives();
     leave_sms_to_collectives(sms_left);
-    run_both([&] { matrices.multiply(); });
-    expect_close(matrices.out, PRODUCT);
+    if (shape.accumulate) {
+        check_accumulation(matrices);
+    } else {
+        run_both([&] { matrices.multiply(); });
+        expect_close(matrices.out, PRODUCT);
+    }
     time_gpu("", [&] { matrices.multiply(); });
     leave_sms_to_collectives(before);
 }

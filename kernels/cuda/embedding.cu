@@ -2,6 +2,7 @@
 #include "kernels/cuda/vectors.cuh"
 
 static constexpr int THREADS = 128;
+static constexpr int BATCH = 16;  // rows of one token that are loaded at once
 
 // One block a row.
 static __global__ void select_rows_kernel(bf16 *__restrict__ out, const bf16 *__restrict__ table, const int *index,
@@ -15,8 +16,9 @@ static __global__ void select_rows_kernel(bf16 *__restrict__ out, const bf16 *__
 }
 
 // Block (i, .) looks at the i-th row in token order. If that is its token's first, it adds up all of the token's rows.
-static __global__ void embedding_backward_kernel(bf16 *d_table, const bf16 *d_out, const int *tokens,
-                                                 const int *rows_by_token, int rows, int width) {
+static __global__ void __launch_bounds__(THREADS, 4)
+    embedding_backward_kernel(bf16 *d_table, const bf16 *d_out, const int *tokens, const int *rows_by_token, int rows,
+                              int width) {
     int first = blockIdx.x, column = (blockIdx.y * THREADS + threadIdx.x) * VECTOR;
     int token = tokens[rows_by_token[first]];
     if (column >= width || (first > 0 && tokens[rows_by_token[first - 1]] == token)) return;
@@ -27,12 +29,14 @@ static __global__ void embedding_backward_kernel(bf16 *d_table, const bf16 *d_ou
     for (; in_run(last + step); step *= 2) last += step;
     for (step /= 2; step > 0; step /= 2) last += in_run(last + step) ? step : 0;
 
+    auto row_at = [&](int i) { return d_out + (size_t)rows_by_token[i] * width + column; };
     Floats sum = {};
-#pragma unroll 8
-    for (int i = first; i <= last; i++) {
-        Floats d = load(d_out + (size_t)rows_by_token[i] * width + column);
-        FOR_VECTOR(j) sum[j] += d[j];
+    for (; first + BATCH - 1 <= last; first += BATCH) {
+        Packed batch[BATCH];
+        UNROLLED for (int i = 0; i < BATCH; i++) batch[i] = load_packed(row_at(first + i));
+        UNROLLED for (int i = 0; i < BATCH; i++) sum = sum + unpack(batch[i]);
     }
+    for (; first <= last; first++) sum = sum + load(row_at(first));
     store(d_table + (size_t)token * width + column, sum);
 }
 

@@ -4,7 +4,7 @@
 static constexpr int HEAD_SIZE = 128;  // delta_rule_requirement() allows no other
 static constexpr int LANES = HEAD_SIZE / VECTOR;
 static constexpr int THREADS = 256, BLOCK_HEADS = THREADS / LANES;
-static constexpr int BACKWARD_BLOCKS_PER_SM = 4;
+static constexpr int BACKWARD_BLOCKS_PER_SM = 3;
 
 template <bool BACKWARD>
 static __global__ void __launch_bounds__(THREADS, BACKWARD ? BACKWARD_BLOCKS_PER_SM : 6)

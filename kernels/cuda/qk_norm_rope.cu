@@ -3,8 +3,8 @@
 #include "kernels/cuda/vectors.cuh"
 
 static constexpr int THREADS = 256;
-static constexpr int FORWARD_HEADS = 4, BACKWARD_HEADS = 2;
-static constexpr int BACKWARD_BLOCKS_PER_SM = 3;
+static constexpr int BLOCK_HEADS = 4;
+static constexpr int BACKWARD_BLOCKS_PER_SM = 2;
 
 // A thread's part in RoPE: turned = x * cosines + (its partner lane's x) * sines.
 struct Rotation {
@@ -38,7 +38,6 @@ struct Heads {
     int count, projected_column, projected_stride, qk_column;
 };
 
-template <int BLOCK_HEADS>
 static __device__ Heads heads_of_block(AttentionShape shape, const Norm &q_norm, const Norm &k_norm) {
     int first = blockIdx.x * BLOCK_HEADS, column = threadIdx.x * VECTOR, size = shape.head_size;
     int stride = attention_query_stride(shape);
@@ -53,17 +52,17 @@ template <int LANES>
 static __global__ void __launch_bounds__(THREADS)
     qk_norm_rope_forward_kernel(bf16 *qk, const bf16 *projected, Norm q_norm, Norm k_norm, const float *rope,
                                 const int *positions, AttentionShape shape) {
-    Heads heads = heads_of_block<FORWARD_HEADS>(shape, q_norm, k_norm);
+    Heads heads = heads_of_block(shape, q_norm, k_norm);
     size_t row = blockIdx.y * blockDim.y + threadIdx.y;
     projected += row * attention_projected_width(shape) + heads.projected_column;
     qk += row * attention_qk_width(shape) + heads.qk_column;
-    Packed packed[FORWARD_HEADS];
-    UNROLLED for (int h = 0; h < FORWARD_HEADS; h++) {
+    Packed packed[BLOCK_HEADS];
+    UNROLLED for (int h = 0; h < BLOCK_HEADS; h++) {
         if (h < heads.count) packed[h] = load_packed(projected + h * heads.projected_stride);
     }
     Rotation rotation = load_rotation(rope + (size_t)positions[row] * shape.rotary_size, shape.rotary_size, false);
     Floats scale = heads.norm.weight ? load_scale(heads.norm, threadIdx.x * VECTOR) : Floats{};
-    UNROLLED for (int h = 0; h < FORWARD_HEADS; h++) {
+    UNROLLED for (int h = 0; h < BLOCK_HEADS; h++) {
         if (h >= heads.count) break;
         Floats x = unpack(packed[h]);
         if (heads.norm.weight) x = x * inverse_rms(lane_sum<LANES>(dot(x, x)), LANES * VECTOR, heads.norm.eps) * scale;
@@ -78,20 +77,20 @@ static __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS_PER_SM)
                                  Norm q_norm, Norm k_norm, const float *rope, const int *positions,
                                  AttentionShape shape, int rows) {
     constexpr int HEAD_SIZE = LANES * VECTOR;
-    Heads heads = heads_of_block<BACKWARD_HEADS>(shape, q_norm, k_norm);
+    Heads heads = heads_of_block(shape, q_norm, k_norm);
     bool has_norm = heads.norm.weight;
     Floats scale = has_norm ? load_scale(heads.norm, threadIdx.x * VECTOR) : Floats{}, d_weight = {};
     for (int row = blockIdx.y * blockDim.y + threadIdx.y; row < rows; row += gridDim.y * blockDim.y) {
         size_t at = (size_t)row * attention_projected_width(shape) + heads.projected_column;
         size_t qk_at = (size_t)row * attention_qk_width(shape) + heads.qk_column;
         int position = positions[row];
-        Packed packed_d[BACKWARD_HEADS], packed_x[BACKWARD_HEADS];
-        UNROLLED for (int h = 0; h < BACKWARD_HEADS; h++) {
+        Packed packed_d[BLOCK_HEADS], packed_x[BLOCK_HEADS];
+        UNROLLED for (int h = 0; h < BLOCK_HEADS; h++) {
             if (h < heads.count) packed_d[h] = load_packed(d_qk + qk_at + h * HEAD_SIZE);
             if (h < heads.count && has_norm) packed_x[h] = load_packed(projected + at + h * heads.projected_stride);
         }
         Rotation rotation = load_rotation(rope + (size_t)position * shape.rotary_size, shape.rotary_size, true);
-        UNROLLED for (int h = 0; h < BACKWARD_HEADS; h++) {
+        UNROLLED for (int h = 0; h < BLOCK_HEADS; h++) {
             if (h >= heads.count) break;
             Floats d = turn<LANES>(unpack(packed_d[h]), rotation);
             if (has_norm) {
@@ -129,7 +128,7 @@ void qk_norm_rope_forward(floatX *qk, const floatX *projected, const Norm *q_nor
     auto kernel = kernel_for(shape, qk_norm_rope_forward_kernel<8>, qk_norm_rope_forward_kernel<16>,
                              qk_norm_rope_forward_kernel<32>);
     dim3 block = block_for(shape);
-    dim3 grid(CEIL_DIV(shape.heads, FORWARD_HEADS) + CEIL_DIV(shape.kv_heads, FORWARD_HEADS), pack->rows / block.y);
+    dim3 grid(CEIL_DIV(shape.heads, BLOCK_HEADS) + CEIL_DIV(shape.kv_heads, BLOCK_HEADS), pack->rows / block.y);
     launch(kernel, grid, block, 0, qk, projected, *q_norm, *k_norm, rope, pack->positions, shape);
 }
 
@@ -141,7 +140,7 @@ void qk_norm_rope_backward(const Operand *d_projected, const floatX *d_qk, const
     auto kernel = kernel_for(shape, qk_norm_rope_backward_kernel<8>, qk_norm_rope_backward_kernel<16>,
                              qk_norm_rope_backward_kernel<32>);
     dim3 block = block_for(shape);
-    int q_blocks = CEIL_DIV(shape.heads, BACKWARD_HEADS), k_blocks = CEIL_DIV(shape.kv_heads, BACKWARD_HEADS);
+    int q_blocks = CEIL_DIV(shape.heads, BLOCK_HEADS), k_blocks = CEIL_DIV(shape.kv_heads, BLOCK_HEADS);
     int row_blocks = MAX(usable_sms() * BACKWARD_BLOCKS_PER_SM / (q_blocks + k_blocks), 1);
     row_blocks = MIN(row_blocks, pack->rows / (int)block.y);
     size_t partials_per_block = (size_t)row_blocks * shape.head_size;

@@ -97,6 +97,11 @@ static __device__ inline float dot(const Floats &a, const Floats &b) {
     return sum;
 }
 
+static __device__ inline Floats operator+(Floats a, const Floats &b) {
+    FOR_VECTOR(i) a[i] += b[i];
+    return a;
+}
+
 static __device__ inline Floats operator*(Floats a, const Floats &b) {
     FOR_VECTOR(i) a[i] *= b[i];
     return a;
