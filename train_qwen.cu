@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "dataloader.h"
+#include "kernels/linear.h"
 #include "kernels/scratch.h"
 #include "lib/bench.h"
 #include "lib/config.h"
@@ -177,11 +178,6 @@ static Model *model_declare(Config config) {
 
 static int unit_of(const Model *model, int parameter) { return model->table.parameters[parameter].unit; }
 
-static Operand operand(floatX *data) {
-    Operand result = {data, FORMAT_FLOATX, NULL};
-    return result;
-}
-
 // A unit while it is gathered. The forward pass has no gradient.
 typedef struct {
     floatX *weights, *gradient;
@@ -191,7 +187,9 @@ typedef struct {
 static Linear linear_of(const Model *model, UnitView view, int first, int last) {
     const Parameter *matrix = &model->table.parameters[first];
     floatX *gradient = view.gradient ? view.gradient + matrix->offset : NULL;
-    Linear linear = {operand(view.weights + matrix->offset), gradient, NULL, 0, (int)matrix->shape[1]};
+    Linear linear;
+    memset(&linear, 0, sizeof linear);
+    linear.weight = operand(view.weights + matrix->offset), linear.gradient = gradient, linear.in = (int)matrix->shape[1];
     for (int p = first; p <= last; p++) linear.out += (int)model->table.parameters[p].shape[0];
     return linear;
 }
@@ -382,7 +380,8 @@ static void add_and_norm_backward(const Block *b, const floatX *sum, const Norm 
 static void mlp_forward(const Block *b) {
     const Scratch *s = b->s;
     linear_forward(b->a->gate_up, &s->normed, &b->w->gate_up, b->T);  // (T, C) -> (T, 2F)
-    swiglu_forward(&s->hidden, b->a->gate_up, b->T, b->config->ffn);  // (T, F)
+    Operand saved = operand(b->a->gate_up);
+    swiglu_forward(&s->hidden, &saved, b->a->gate_up, b->T, b->config->ffn);  // (T, F)
     linear_forward(s->branch, &s->hidden, &b->w->down, b->T);         // (T, C)
 }
 
@@ -393,7 +392,7 @@ static void mlp_backward(const Block *b, bool recompute) {
     Operand d_gate_up = operand(b->a->gate_up);
     if (recompute) linear_forward(b->a->gate_up, &s->normed, &w->gate_up, b->T);
     linear_backward_input(s->hidden.data, &s->d_residual, &w->down, b->T, false);
-    swiglu_backward(&d_gate_up, &s->hidden, s->hidden.data, b->a->gate_up, b->T, b->config->ffn);
+    swiglu_backward(&d_gate_up, &s->hidden, s->hidden.data, &d_gate_up, b->T, b->config->ffn);
     linear_backward_weight(&w->down, &s->d_residual, &s->hidden, b->T, false);
     linear_backward_input(s->branch, &d_gate_up, &w->gate_up, b->T, false);
     add_and_norm_backward(b, b->a->middle, &w->mlp_norm, recompute);

@@ -19,30 +19,60 @@ BEGIN_C_LINKAGE
 // ---------------------------------------------------------------------------------------------------------------
 // Matrix products
 
-typedef enum { FORMAT_FLOATX } Format;
+typedef enum {
+    FORMAT_FLOATX,
+    FORMAT_E4M3,         // `data` is bytes, and a value is its byte's times *scale
+    FORMAT_E4M3_BLOCKS,  // the same, with a scale for every E4M3_BLOCK columns: see swiglu_forward()
+} Format;
 
-// What a product reads. The op that fills an operand looks at its format, so the model's blocks never have to.
+// What a product reads. Its format decides how the product runs, so the model's blocks never ask.
+//
+// Ops write floatX. Unless `maximum` is NULL they also store there the largest magnitude_bits() of the rounded values,
+// which a cast to FP8 will need. Where two ops fill one operand, the comment on the second says that it only raises it.
 typedef struct {
     floatX *data;
     Format format;
-    const float *scale;  // NULL in FORMAT_FLOATX
+    float *scale;
+    float *maximum;
 } Operand;
 
-typedef struct {
-    Operand weight;                 // (out, in)
-    floatX *gradient;               // (out, in), or NULL for none
-    const struct Adapter *adapter;  // or NULL for none
-    int out, in;
-} Linear;
+static inline Operand operand(floatX *data) {
+    Operand plain = {data, FORMAT_FLOATX, NULL, NULL};
+    return plain;
+}
 
 // out (m, n) = or += A (m, k) B (k, n). A transposed operand is stored the other way round. Any m, n and k above 0.
 void matmul(floatX *out, const Operand *a, bool a_transposed, const Operand *b, bool b_transposed, int m, int n, int k,
             bool accumulate);
 
-// kernels/linear.c builds these on matmul(), for every back end.
-void linear_forward(floatX *out, const Operand *in, const Linear *linear, int rows);
-void linear_backward_input(floatX *d_in, const Operand *d_out, const Linear *linear, int rows, bool accumulate);
-void linear_backward_weight(const Linear *linear, const Operand *d_out, const Operand *in, int rows, bool accumulate);
+// out (m, n) = or += A (m, k) B^T, where B is (n, k); both are FORMAT_E4M3, and m, n and k multiples of 16. Only the
+// forward product may accumulate in less than fp32.
+typedef enum { PRODUCT_FORWARD, PRODUCT_D_INPUT, PRODUCT_D_WEIGHT } Direction;
+void matmul_e4m3(floatX *out, const Operand *a, const Operand *b, int m, int n, int k, bool accumulate,
+                 Direction direction);
+
+// *maximum as an op stores it for an Operand. n is a multiple of 16.
+void measure_maximum(float *maximum, const floatX *x, size_t n);
+
+// out (rows, columns) and out_transposed (columns, rows) = e4m3_nearest(x * e4m3_multiplier(*maximum)), and
+// *scale = e4m3_scale(*maximum). Any of the three may be NULL. columns is a multiple of 16, and so is rows if it is
+// transposed; a flat array is one row.
+void cast_e4m3(uint8_t *out, uint8_t *out_transposed, float *scale, const floatX *x, const float *maximum, int rows,
+               int columns);
+
+// out (columns, rows) = x (rows, columns) transposed. Both are multiples of 16.
+void transpose_bytes(uint8_t *out, const uint8_t *x, int rows, int columns);
+
+// The adapters of modules that share an input have their B matrices, (rows, rank) each, back to back. To serve them all
+// with one product, they are spread over a block-diagonal matrix (out, n_blocks * rank) that is zero elsewhere.
+#define MAX_ADAPTER_BLOCKS 3
+typedef struct {
+    int out, rank, n_blocks;  // any rank; nothing here needs to be aligned
+    int first_row[MAX_ADAPTER_BLOCKS], rows[MAX_ADAPTER_BLOCKS];
+    float scale;  // both directions multiply by it
+} AdapterBlocks;
+void adapter_spread(floatX *block_diagonal, const floatX *b, AdapterBlocks blocks);
+void adapter_collect(floatX *d_b, const floatX *d_block_diagonal, AdapterBlocks blocks);
 
 // ---------------------------------------------------------------------------------------------------------------
 // Embedding and loss
@@ -57,6 +87,7 @@ void embedding_backward(floatX *d_table, const floatX *d_out, const int *tokens,
 
 // *loss_sum += -log softmax(logits[i])[targets[i]] over the rows with a target >= 0. With `backward`, logits
 // (rows, vocabulary) become (softmax - onehot) * gradient_scale, and zeros without a target. Any vocabulary size.
+// The head stays in floatX, so the logits have no maximum; nor has d_ba below.
 void cross_entropy(double *loss_sum, const Operand *logits, const int *targets, int rows, int vocabulary,
                    float gradient_scale, bool backward);
 
@@ -65,7 +96,7 @@ void cross_entropy(double *loss_sum, const Operand *logits, const int *targets, 
 
 typedef struct {
     const float *weight;
-    float *gradient;  // += by the backward ops
+    float *gradient;  // += by the backward ops; NULL for none
     float offset;     // the scale is offset + weight
     float eps;
 } Norm;
@@ -79,12 +110,16 @@ void add_norm_forward(const Operand *normed, floatX *sum, const floatX *x, const
 void add_norm_backward(const Operand *d_sum, const Operand *normed_again, const floatX *d_normed, const floatX *sum,
                        const Norm *norm, int rows, int width, bool accumulate);
 
-// hidden (rows, width) = silu(gate) * up, where a row of gate_up (rows, 2 width) is gate, then up.
-void swiglu_forward(const Operand *hidden, const floatX *gate_up, int rows, int width);
+// hidden (rows, width) = silu(gate) * up, where a row of gate_up (rows, 2 width) is gate, then up. `hidden` may be
+// NULL. `saved` is what the backward op will read. In FORMAT_FLOATX that is gate_up itself, and nothing is written. In
+// FORMAT_E4M3_BLOCKS it is written here, each block of gate or of up cast by its own maximum, with scales
+// (rows, 2, CEIL_DIV(width, E4M3_BLOCK)); width is then a multiple of 16.
+#define E4M3_BLOCK 128
+void swiglu_forward(const Operand *hidden, const Operand *saved, const floatX *gate_up, int rows, int width);
 
-// `d_gate_up` may be `gate_up`, and `hidden_again` may be `d_hidden`.
+// `d_gate_up` may be a floatX `saved`, and `hidden_again`, which is computed from `saved`, may be `d_hidden`.
 void swiglu_backward(const Operand *d_gate_up, const Operand *hidden_again, const floatX *d_hidden,
-                     const floatX *gate_up, int rows, int width);
+                     const Operand *saved, int rows, int width);
 
 // ---------------------------------------------------------------------------------------------------------------
 // Gated DeltaNet. A row of `qkvz` is q and k (key_heads each), then v and z (value_heads each); a row of `qkv` is the
@@ -107,7 +142,7 @@ HOST_DEVICE int delta_qkvz_width(DeltaShape s) { return delta_qkv_width(s) + del
 void convolution_forward(floatX *qkv, const floatX *qkvz, const float *weight, DeltaShape shape,
                          const PackLayout *pack);
 
-// Writes the q, k and v columns of d_qkvz. d_weight +=.
+// Writes the q, k and v columns of d_qkvz, and only raises its maximum. d_weight +=, unless NULL.
 void convolution_backward(const Operand *d_qkvz, float *d_weight, const floatX *d_qkv, const floatX *qkvz,
                           const float *weight, DeltaShape shape, const PackLayout *pack);
 
@@ -115,7 +150,7 @@ void convolution_backward(const Operand *d_qkvz, float *d_weight, const floatX *
 void delta_gates_forward(float *beta, float *g, const floatX *ba, const float *a_log, const float *dt_bias, int rows,
                          int heads);
 
-// d_b is the gradient of beta's logit already. d_a_log +=, d_dt_bias +=.
+// d_b is the gradient of beta's logit already. d_a_log += and d_dt_bias +=, unless both are NULL.
 void delta_gates_backward(const Operand *d_ba, float *d_a_log, float *d_dt_bias, const float *d_b, const float *d_g,
                           const floatX *ba, const float *a_log, const float *dt_bias, int rows, int heads);
 
@@ -163,7 +198,7 @@ HOST_DEVICE int attention_out_width(AttentionShape s) { return s.heads * s.head_
 void qk_norm_rope_forward(floatX *qk, const floatX *projected, const Norm *q_norm, const Norm *k_norm,
                           const float *rope, AttentionShape shape, const PackLayout *pack);
 
-// Writes the q and k columns of d_projected.
+// Writes the q and k columns of d_projected, and only raises its maximum.
 void qk_norm_rope_backward(const Operand *d_projected, const floatX *d_qk, const floatX *projected, const Norm *q_norm,
                            const Norm *k_norm, const float *rope, AttentionShape shape, const PackLayout *pack);
 

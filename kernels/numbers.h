@@ -44,6 +44,31 @@ HOST_DEVICE void master_split(bf16 *weight, int8_t *low_bits, float x, uint32_t 
     *low_bits = (int8_t)(uint8_t)bits24;
 }
 
+// Magnitudes compare as their bits do, with NaN above infinity, so an integer maximum hides neither.
+HOST_DEVICE uint32_t magnitude_bits(float x) { return bits_of_float(x) & 0x7fffffff; }
+
+// FP8 with 4 bits of exponent and 3 of mantissa. The floor keeps an all-zero tensor finite; a maximum that is not
+// finite gives a scale that is not, and so reaches the loss.
+#define E4M3_LARGEST 448.0f
+HOST_DEVICE float e4m3_floored(float maximum) { return maximum < 1e-18f ? 1e-18f : maximum; }
+HOST_DEVICE float e4m3_multiplier(float maximum) { return E4M3_LARGEST / e4m3_floored(maximum); }
+HOST_DEVICE float e4m3_scale(float maximum) { return e4m3_floored(maximum) * (1 / E4M3_LARGEST); }
+
+// To nearest, ties to even, saturating: what PTX's cvt.rn.satfinite.e4m3x2.f32 does.
+HOST_DEVICE uint8_t e4m3_nearest(float x) {
+    uint32_t magnitude = magnitude_bits(x), sign = (bits_of_float(x) >> 24) & 0x80;
+    uint32_t normal = ((magnitude + 0x7ffff + ((magnitude >> 20) & 1)) >> 20) - ((127 - 7) << 3);
+    uint32_t subnormal = bits_of_float(float_of_bits(magnitude) + 16384.0f) & 0xf;       // its last place is 2^-9
+    uint32_t code = magnitude < 0x3c800000 ? subnormal : normal < 0x7e ? normal : 0x7e;  // 0x3c800000 is 2^-6
+    return (uint8_t)(magnitude > 0x7f800000 ? 0x7f : sign | code);
+}
+
+HOST_DEVICE float e4m3_to_float(uint8_t byte) {
+    uint32_t code = byte & 0x7f;
+    uint32_t bits = code < 8 ? bits_of_float((float)(int)code * (1.0f / 512)) : (code + ((127 - 7) << 3)) << 20;
+    return float_of_bits(code == 0x7f ? 0x7fc00000 : bits | (uint32_t)(byte & 0x80) << 24);
+}
+
 // Counter-based noise: it depends on the key and on an element's index in the whole model, never on the rank count.
 HOST_DEVICE uint32_t random_bits(uint32_t key, uint64_t index) {
     uint32_t x = key + (uint32_t)index * 0x9e3779b1u + (uint32_t)(index >> 32) * 0x85ebca77u;

@@ -19,6 +19,7 @@ void add_norm_forward(const Operand *normed, floatX *sum, const floatX *x, const
         norm_row_forward(row, row, norm, width);
         store_floats(normed->data + at, row, width);
     }
+    record_whole_maximum(normed, rows, width);
 }
 
 void add_norm_backward(const Operand *d_sum, const Operand *normed_again, const floatX *d_normed, const floatX *sum,
@@ -48,4 +49,6 @@ void add_norm_backward(const Operand *d_sum, const Operand *normed_again, const 
         }
     }
     add_stripes(norm->gradient, d_weight, width);
+    record_whole_maximum(d_sum, rows, width);
+    record_whole_maximum(normed_again, rows, width);
 }

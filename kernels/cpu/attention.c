@@ -65,6 +65,7 @@ void attention_forward(const Operand *out, float *log_sums, const floatX *qk, co
             free(q), free(k), free(v), free(o), free(p);
         }
     }
+    record_whole_maximum(out, pack->rows, attention_out_width(shape));
 }
 
 // One query head of one example; all arrays are (length, n). d_k +=, d_v +=. row_terms (length) is d_o . o.
@@ -140,6 +141,10 @@ void attention_backward(floatX *d_qk, const Operand *d_projected, floatX *d_out,
             store_columns(d_projected->data, projected_width, example, value_column(shape, kv_head), n, d_v);
             free(k), free(v), free(d_q);
         }
+    }
+    record_maximum(d_projected, pack->rows, projected_width, value_column(shape, 0), shape.kv_heads * n, false);
+    for (int h = 0; shape.gated && h < shape.heads; h++) {
+        record_maximum(d_projected, pack->rows, projected_width, gate_column(shape, h), n, true);
     }
 }
 

@@ -35,6 +35,17 @@ static inline void store_floats(floatX *out, const float *in, size_t n) {
     for (size_t i = 0; i < n; i++) out[i] = to_floatX(in[i]);
 }
 
+static inline uint32_t largest_magnitude_bits(const floatX *x, size_t n) {
+    uint32_t largest = 0;
+    for (size_t i = 0; i < n; i++) largest = MAX(largest, magnitude_bits(to_float(x[i])));
+    return largest;
+}
+
+static inline void store_e4m3(uint8_t *out, const floatX *in, size_t n, float maximum) {
+    float multiplier = e4m3_multiplier(maximum);
+    for (size_t i = 0; i < n; i++) out[i] = e4m3_nearest(to_float(in[i]) * multiplier);
+}
+
 static inline float dot(const float *a, const float *b, int n) {
     float sum = 0;
 #pragma omp simd reduction(+ : sum)
@@ -45,6 +56,12 @@ static inline float dot(const float *a, const float *b, int n) {
 // y += a x
 static inline void add_scaled(float *y, float a, const float *x, int n) {
     for (int i = 0; i < n; i++) y[i] += a * x[i];
+}
+
+// Stores or raises an operand's maximum, if it has one, over the columns [column, column + width) of its rows.
+void record_maximum(const Operand *out, int rows, int stride, int column, int width, bool only_raise);
+static inline void record_whole_maximum(const Operand *out, int rows, int width) {
+    record_maximum(out, rows, width, 0, width, false);
 }
 
 // Columns [column, column + width) of an example's rows, as a new (length, width) array, and back.
@@ -82,8 +99,8 @@ static inline void norm_row_backward(float *d, float *d_weight, const float *x, 
 // Sums over rows are taken in this many stripes, whatever the thread count, so that their bits do not depend on it.
 #define STRIPES 16
 
-// total (n) += the stripes of `partial` (STRIPES, n), which is freed.
+// total (n), unless NULL, += the stripes of `partial` (STRIPES, n), which is freed.
 static inline void add_stripes(float *total, float *partial, int n) {
-    for (int stripe = 0; stripe < STRIPES; stripe++) add_scaled(total, 1, partial + (size_t)stripe * n, n);
+    for (int stripe = 0; total && stripe < STRIPES; stripe++) add_scaled(total, 1, partial + (size_t)stripe * n, n);
     free(partial);
 }

@@ -57,7 +57,7 @@ static void head_backward(float *d_x, float *d_weight, float *d_out, const float
             for (int j = MAX(0, LAST_TAP - t); j <= LAST_TAP; j++) {
                 size_t source = (size_t)(t - LAST_TAP + j) * n + i;
                 d_x[source] += d[i] * weight[i * CONVOLUTION_WIDTH + j];
-                d_weight[i * CONVOLUTION_WIDTH + j] += d[i] * x[source];
+                if (d_weight) d_weight[i * CONVOLUTION_WIDTH + j] += d[i] * x[source];
             }
         }
     }
@@ -81,9 +81,10 @@ void convolution_backward(const Operand *d_qkvz, float *d_weight, const floatX *
             float *d_out = load_columns(d_qkv, width, example, column, n);
             float *d_x = allocate((size_t)example.length * n, sizeof *d_x);
             bool normed = column < 2 * delta_key_width(shape);
-            head_backward(d_x, d_weight + taps, d_out, x, weight + taps, example.length, n, normed);
+            head_backward(d_x, d_weight ? d_weight + taps : NULL, d_out, x, weight + taps, example.length, n, normed);
             store_columns(d_qkvz->data, in_width, example, column, n, d_x);
             free(x), free(d_out), free(d_x);
         }
     }
+    record_maximum(d_qkvz, pack->rows, in_width, 0, width, true);
 }

@@ -40,6 +40,7 @@ void delta_gates_backward(const Operand *d_ba, float *d_a_log, float *d_dt_bias,
             a_log_sum += d_softplus * softplus(x);
             dt_bias_sum += d_softplus * sigmoid(x);
         }
+        if (!d_a_log) continue;
         d_a_log[h] += (float)a_log_sum;
         d_dt_bias[h] += (float)dt_bias_sum;
     }

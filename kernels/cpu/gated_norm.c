@@ -23,6 +23,7 @@ void gated_norm_forward(const Operand *out, const floatX *x, const floatX *qkvz,
             head_forward(out->data + at, head, qkvz + z_at, norm, n);
         }
     }
+    record_whole_maximum(out, rows, width);
 }
 
 void gated_norm_backward(floatX *d_x, const Operand *d_qkvz, const Operand *out_again, const floatX *d_out,
@@ -59,4 +60,6 @@ void gated_norm_backward(floatX *d_x, const Operand *d_qkvz, const Operand *out_
         }
     }
     add_stripes(norm->gradient, d_weight, n);
+    record_maximum(d_qkvz, rows, qkvz_width, delta_qkv_width(shape), width, false);
+    record_whole_maximum(out_again, rows, width);
 }

@@ -4,42 +4,60 @@
 
 #define BLOCK_LIMIT 768  // rows and columns of one thread's piece of the result, whatever the thread count
 
-// The same values in fp32: the array itself in an fp32 build, else a copy that release() frees.
-static float *as_floats(floatX *x, size_t n) {
-    if (sizeof(floatX) == sizeof(float)) return (float *)x;
+// The same values in fp32, unscaled: the array itself where it is fp32, else a copy that release() frees.
+static float *as_floats(const Operand *x, size_t n) {
+    declare_access(x->data, x->format == FORMAT_E4M3 ? n : n * sizeof(floatX), false);
+    if (x->format == FORMAT_FLOATX && sizeof(floatX) == sizeof(float)) return (float *)x->data;
     float *copy = allocate(n, sizeof *copy);
-    load_floats(copy, x, n);
+    if (x->format == FORMAT_FLOATX) load_floats(copy, x->data, n);
+    const uint8_t *bytes = (const uint8_t *)x->data;
+    size_t n_bytes = x->format == FORMAT_E4M3 ? n : 0;
+#pragma omp parallel for simd
+    for (size_t i = 0; i < n_bytes; i++) copy[i] = e4m3_to_float(bytes[i]);
     return copy;
 }
 
-static void release(float *floats) {
-    if (sizeof(floatX) != sizeof(float)) free(floats);
+static void release(float *floats, const Operand *x) {
+    if ((void *)floats != (void *)x->data) free(floats);
 }
 
 // Cuts `size` into an even number of nearly equal blocks.
 static int block_size(int size) { return ROUND_UP(CEIL_DIV(size, ROUND_UP(CEIL_DIV(size, BLOCK_LIMIT), 2)), 16); }
 
-void matmul(floatX *out, const Operand *a, bool a_transposed, const Operand *b, bool b_transposed, int m, int n, int k,
-            bool accumulate) {
-    CPU_OP_ON(STREAM_COMPUTE, "matmul", 2.0 * m * n * k);
-    READS(a->data, (size_t)m * k);
-    READS(b->data, (size_t)k * n);
+static void product(floatX *out, float scale, const Operand *a, bool a_transposed, const Operand *b, bool b_transposed,
+                    int m, int n, int k, bool accumulate) {
+    Operand c = operand(out);
+    float *left = as_floats(a, (size_t)m * k), *right = as_floats(b, (size_t)k * n);
+    float *result = as_floats(&c, (size_t)m * n);
     WRITES(out, (size_t)m * n);
-    float *left = as_floats(a->data, (size_t)m * k), *right = as_floats(b->data, (size_t)k * n);
-    float *result = as_floats(out, (size_t)m * n);
     int block_rows = block_size(m), block_columns = n <= BLOCK_LIMIT ? n : block_size(n);
 #pragma omp parallel for collapse(2) schedule(dynamic)
     for (int i = 0; i < m; i += block_rows) {
         for (int j = 0; j < n; j += block_columns) {
             cblas_sgemm(CblasRowMajor, a_transposed ? CblasTrans : CblasNoTrans,
                         b_transposed ? CblasTrans : CblasNoTrans, MIN(block_rows, m - i), MIN(block_columns, n - j), k,
-                        1, left + (size_t)i * (a_transposed ? 1 : k), a_transposed ? m : k,
+                        scale, left + (size_t)i * (a_transposed ? 1 : k), a_transposed ? m : k,
                         right + (size_t)j * (b_transposed ? k : 1), b_transposed ? k : n, accumulate ? 1 : 0,
                         result + (size_t)i * n + j, n);
         }
     }
     if ((void *)result != (void *)out) store_floats(out, result, (size_t)m * n);
-    release(left);
-    release(right);
-    release(result);
+    release(left, a);
+    release(right, b);
+    release(result, &c);
+}
+
+void matmul(floatX *out, const Operand *a, bool a_transposed, const Operand *b, bool b_transposed, int m, int n, int k,
+            bool accumulate) {
+    CPU_OP_ON(STREAM_COMPUTE, "matmul", 2.0 * m * n * k);
+    product(out, 1, a, a_transposed, b, b_transposed, m, n, k, accumulate);
+}
+
+void matmul_e4m3(floatX *out, const Operand *a, const Operand *b, int m, int n, int k, bool accumulate,
+                 Direction direction) {
+    (void)direction;
+    CPU_OP_ON(STREAM_COMPUTE, "matmul_e4m3", 2.0 * m * n * k);
+    READS(a->scale, 1);
+    READS(b->scale, 1);
+    product(out, *a->scale * *b->scale, a, false, b, true, m, n, k, accumulate);
 }

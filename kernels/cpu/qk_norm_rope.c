@@ -67,4 +67,7 @@ void qk_norm_rope_backward(const Operand *d_projected, const floatX *d_qk, const
         }
         if (d_weight) add_stripes(norm->gradient, d_weight, n);
     }
+    for (int h = 0; h < shape.heads + shape.kv_heads; h++) {
+        record_maximum(d_projected, pack->rows, in_width, projected_column(shape, h), n, true);
+    }
 }
