@@ -104,7 +104,7 @@ static void restore_unmoved(float *values, const ModelFiles *model, const Stored
     free(source);
 }
 
-// `file` is open on rank 0 alone, where `tensor` says the place and the dtype.
+// `file` is open on rank 0 alone, where `tensor` says the place and the dtype. `model` may be NULL.
 static void write_tensor(const File *file, const StoredTensor *tensor, const ModelFiles *model,
                          const Parameter *parameter, Array array, Source source) {
     float *values = allocate(MIN(STREAM_ELEMENTS, parameter->elements), sizeof *values);
@@ -113,7 +113,7 @@ static void write_tensor(const File *file, const StoredTensor *tensor, const Mod
         source.read(values, source.context, parameter, array, range);
         if (this_rank() != 0) continue;
         if (tensor->dtype == DTYPE_BF16) round_as_trained(values, range.count);
-        if (array == ARRAY_WEIGHT && tensor->dtype == DTYPE_F32 && state_element_bytes(parameter, ARRAY_LOW_BITS)) {
+        if (model && tensor->dtype == DTYPE_F32 && state_element_bytes(parameter, ARRAY_LOW_BITS)) {
             restore_unmoved(values, model, tensor, range);
         }
         size_t element_bytes = dtype_bytes(tensor->dtype);
@@ -144,35 +144,47 @@ static void write_tensor_file(const char *folder, const TensorFile *source, cons
     if (this_rank() == 0) sync_and_close(&file);
 }
 
-void export_model(const char *out, const ModelFiles *model, Source weights) {
-    watch_activity("the export");
-    double start = seconds_now();
-    char *whole = format_text("%s/model", out), *partial = format_text("%s/model.partial", out);
-    char *replaced = format_text("%s/model.replaced", out);
-    say("exporting to %s", whole);
+char *export_begin_folder(const char *out, const char *name) {
+    char *partial = format_text("%s/%s.partial", out, name);
     if (this_rank() == 0) {
         remove_tree(partial);
-        copy_side_files(partial, model->folder, model, out, 0);
+        make_directories(partial);
     }
-    for (int f = 0; f < model->files.n_files; f++) write_tensor_file(partial, &model->files.files[f], model, weights);
-    if (this_rank() == 0) {
-        sync_directory(partial);
-        remove_tree(replaced);
-        if (path_exists(whole)) rename_path(whole, replaced);
-        rename_path(partial, whole);
-        sync_directory(out);
-        remove_tree(replaced);
-    }
-    say("exported %s in %.1f s", whole, seconds_now() - start);
+    return partial;
+}
+
+void export_publish_folder(const char *out, const char *name) {
+    if (this_rank() != 0) return;
+    char *whole = format_text("%s/%s", out, name), *partial = format_text("%s.partial", whole);
+    char *replaced = format_text("%s.replaced", whole);
+    sync_directory(partial);
+    remove_tree(replaced);
+    if (path_exists(whole)) rename_path(whole, replaced);
+    rename_path(partial, whole);
+    sync_directory(out);
+    remove_tree(replaced);
     free(whole), free(partial), free(replaced);
 }
 
-void export_gradients(const char *path, const ModelFiles *model, Source gradients) {
-    const ParameterTable *table = model->table;
+void export_model(const char *out, const ModelFiles *model, Source weights) {
+    watch_activity("the export");
+    double start = seconds_now();
+    say("exporting to %s/model", out);
+    char *partial = export_begin_folder(out, "model");
+    if (this_rank() == 0) copy_side_files(partial, model->folder, model, out, 0);
+    for (int f = 0; f < model->files.n_files; f++) write_tensor_file(partial, &model->files.files[f], model, weights);
+    export_publish_folder(out, "model");
+    say("exported %s/model in %.1f s", out, seconds_now() - start);
+    free(partial);
+}
+
+void export_tensors(const char *path, const ParameterTable *table, const char *const *names, Array array,
+                    Source source) {
     StoredTensor *tensors = allocate(table->n_parameters, sizeof *tensors);
     for (int p = 0; p < table->n_parameters; p++) {
-        tensors[p] = *model->tensors[p];
-        tensors[p].dtype = DTYPE_F32;
+        const Parameter *parameter = &table->parameters[p];
+        tensors[p] = (StoredTensor){.name = names[p], .dtype = DTYPE_F32, .n_dims = parameter->n_dims};
+        memcpy(tensors[p].shape, parameter->shape, sizeof parameter->shape);
     }
     char *partial = format_text("%s.partial", path);
     File file = {0};
@@ -181,10 +193,10 @@ void export_gradients(const char *path, const ModelFiles *model, Source gradient
         safetensors_write_header(&file, tensors, table->n_parameters);
     }
     for (int p = 0; p < table->n_parameters; p++) {
-        write_tensor(&file, &tensors[p], model, &table->parameters[p], ARRAY_GRADIENT, gradients);
+        write_tensor(&file, &tensors[p], NULL, &table->parameters[p], array, source);
     }
     if (this_rank() == 0) {
-        file_close(&file);
+        sync_and_close(&file);
         rename_path(partial, path);
     }
     free(partial);

@@ -10,6 +10,13 @@ BEGIN_C_LINKAGE
 void export_model(const char *out, const ModelFiles *model, Source weights);
 uint64_t export_bytes(const char *out, const ModelFiles *model);
 
-void export_gradients(const char *path, const ModelFiles *model, Source gradients);  // as fp32 safetensors
+// A folder appears whole or not at all. The first makes an empty `out`/`name`.partial and returns that path, to be
+// freed. Once rank 0 has filled it with synced files, the second puts it in the place of `out`/`name`.
+char *export_begin_folder(const char *out, const char *name);
+void export_publish_folder(const char *out, const char *name);
+
+// One array of every parameter, as an fp32 safetensors file that appears whole. `names` is (parameters).
+void export_tensors(const char *path, const ParameterTable *table, const char *const *names, Array array,
+                    Source source);
 
 END_C_LINKAGE

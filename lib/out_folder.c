@@ -14,9 +14,10 @@
 #define LOCK_NAME ".lock"
 #define LOCK_PATIENCE_SECONDS 2  // the ranks of a run that was just killed may need a moment to go
 
-// The first three tell of a run.
-static const char *const entries[] = {"checkpoints", "model",         "metrics.jsonl",
-                                      "run.json",    "model.partial", "model.replaced"};
+static const char *const entries[] = {"checkpoints",    "model",           "adapter",
+                                      "metrics.jsonl",  "run.json",        "model.partial",
+                                      "model.replaced", "adapter.partial", "adapter.replaced"};
+#define N_TELLING_ENTRIES 4  // the first ones tell of a run
 
 static char *real_path(const char *path) {
     char *resolved = realpath(path, NULL);
@@ -79,7 +80,10 @@ bool out_folder_has(const char *out, const char *entry) {
 }
 
 bool out_folder_holds_run(const char *out) {
-    return out_folder_has(out, entries[0]) || out_folder_has(out, entries[1]) || out_folder_has(out, entries[2]);
+    for (int i = 0; i < N_TELLING_ENTRIES; i++) {
+        if (out_folder_has(out, entries[i])) return true;
+    }
+    return false;
 }
 
 // Each is renamed first, so that an interruption leaves nothing half removed under its own name.

@@ -81,12 +81,12 @@ static uint64_t bytes_of(const char *out, const char *entry) {
 }
 
 // The oldest checkpoint goes only when a new one is whole, and the export comes when no save is under way.
-static void check_disk(const Run *run, int n_steps) {
+static void check_disk(const Run *run, int n_steps, const ParameterTable *trained, uint64_t model) {
     const Options *o = run->options;
     int64_t saves = o->save_every > 0 ? n_steps / o->save_every : 0;
     if (o->save_minutes > 0) saves = n_steps;
     if (o->time_limit_minutes > 0) saves++;
-    uint64_t one = checkpoint_bytes(run->source->table), model = export_bytes(o->out, run->source);
+    uint64_t one = checkpoint_bytes(trained);
     uint64_t needed = MAX(MIN(saves, o->keep_checkpoints + 1L) * one, MIN(saves, o->keep_checkpoints) * one + model);
     uint64_t reused = bytes_of(o->out, "checkpoints") + bytes_of(o->out, "model.partial");
     if (!run->resumed.folder) reused += bytes_of(o->out, "model");
@@ -108,7 +108,7 @@ static void check_can_write(const char *flag, const char *path) {
     free(folder);
 }
 
-void run_check(const Run *run, int n_steps) {
+void run_check(const Run *run, int n_steps, const ParameterTable *trained, uint64_t output_bytes) {
     if (run->progress.step > n_steps) {
         fail_input(
             "--steps, --epochs: this run would end at step %d, and %s is past that. To export it, use "
@@ -116,7 +116,7 @@ void run_check(const Run *run, int n_steps) {
             n_steps, run->resumed.folder);
     }
     if (this_rank() == 0) {
-        check_disk(run, n_steps);
+        check_disk(run, n_steps, trained, output_bytes);
         if (run->options->dump_grads) check_can_write("dump-grads", run->options->dump_grads);
     }
     ranks_barrier();
@@ -130,11 +130,11 @@ static void write_description(const Run *run) {
     free(path), free(partial), free(text);
 }
 
-void run_start(Run *run, State *state, double peak_flops) {
+void run_start(Run *run, State *state, Source fresh_weights, double peak_flops) {
     watch_activity("loading");
     double start = seconds_now();
     bool resumes = run->resumed.folder != NULL;
-    Source source = resumes ? checkpoint_as_source(&run->resumed) : model_files_as_source(run->source);
+    Source source = resumes ? checkpoint_as_source(&run->resumed) : fresh_weights;
     state_load(state, ARRAY_WEIGHT, source);
     if (resumes) {
         state_load(state, ARRAY_FIRST_MOMENT, source);
@@ -199,13 +199,13 @@ bool run_goes_on(Run *run, const State *state) {
     return !stops;
 }
 
-void export_from_checkpoint(const Options *options, const ModelFiles *source) {
+Checkpoint open_checkpoint_to_export(Options *options, const ModelFiles *source) {
     if (rank_count() > 1) fail_input("--export-from is one process's work. Start it without mpirun.");
     Checkpoint checkpoint = checkpoint_open(options->export_from);
     require_same(&checkpoint, "model", options->model, model_files_fingerprint(source));
     out_folder_claim(options->out, options->model, options->data);
-    if (out_folder_has(options->out, "model") && !options->overwrite) {
-        fail_input("--out: %s/model exists. Pass --overwrite to replace it, or choose another --out.", options->out);
+    if ((out_folder_has(options->out, "model") || out_folder_has(options->out, "adapter")) && !options->overwrite) {
+        fail_input("--out: %s holds an export. Pass --overwrite to replace it, or choose another --out.", options->out);
     }
     uint64_t needed = export_bytes(options->out, source), available = out_folder_free_bytes(options->out);
     if (needed > available) {
@@ -213,6 +213,6 @@ void export_from_checkpoint(const Options *options, const ModelFiles *source) {
                    with_commas(available).text, with_commas(needed).text);
     }
     checkpoint_verify(&checkpoint, 0, 1);
-    export_model(options->out, source, checkpoint_as_source(&checkpoint));
-    checkpoint_close(&checkpoint);
+    options_resume_from(options, json_get(checkpoint.run, "options"));
+    return checkpoint;
 }

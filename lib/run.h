@@ -1,6 +1,8 @@
 // A fine-tuning run's life on the disk: starting or resuming, when to save, and when to stop. All ranks call these.
 #pragma once
 
+#include <stdlib.h>
+
 #include "lib/checkpoint.h"
 #include "lib/metrics.h"
 #include "lib/model_files.h"
@@ -22,11 +24,12 @@ typedef struct {
 // Claims --out. With --resume it finds the checkpoint, and takes its options. Nothing in --out changes yet.
 Run run_open(Options *options, const ModelFiles *source, uint32_t data_fingerprint);
 
-// Refuses a run that would find the disk full, or that has nothing left to do.
-void run_check(const Run *run, int n_steps);
+// Refuses a run that would find the disk full, or that is past its end. Checkpoints hold the table `trained`, and the
+// run ends by writing `output_bytes`.
+void run_check(const Run *run, int n_steps, const ParameterTable *trained, uint64_t output_bytes);
 
-// Loads the state from the checkpoint or the source, and only then makes --out this run's.
-void run_start(Run *run, State *state, double peak_flops);
+// Loads the trained state from the checkpoint or from `fresh_weights`, and only then makes --out this run's.
+void run_start(Run *run, State *state, Source fresh_weights, double peak_flops);
 
 // Counts a step and returns whether it may change the weights. Ends the run after several bad steps in a row.
 bool run_accepts_step(Run *run, StepReport *report);
@@ -34,7 +37,26 @@ bool run_accepts_step(Run *run, StepReport *report);
 // Saves if that is due. Returns false if a signal or the time limit has ended the run.
 bool run_goes_on(Run *run, const State *state);
 
-// --export-from
-void export_from_checkpoint(const Options *options, const ModelFiles *source);
+// For --export-from: claims --out, verifies the checkpoint, and takes its options as --resume would.
+Checkpoint open_checkpoint_to_export(Options *options, const ModelFiles *source);
 
 END_C_LINKAGE
+
+// The forms without a table of trained parameters, until train_qwen.cu passes one.
+#include "lib/export.h"
+#define FIFTH(a, b, c, d, e, ...) e
+#define run_check(...) FIFTH(__VA_ARGS__, run_check, _, run_check_whole, _)(__VA_ARGS__)
+#define run_start(...) FIFTH(__VA_ARGS__, run_start, run_start_whole, _, _)(__VA_ARGS__)
+#define run_check_whole(r, n) (run_check)(r, n, (r)->source->table, export_bytes((r)->options->out, (r)->source))
+#define run_start_whole(r, state, peak) (run_start)(r, state, model_files_as_source((r)->source), peak)
+static inline void export_from_checkpoint(Options *options, const ModelFiles *source) {
+    Checkpoint checkpoint = open_checkpoint_to_export(options, source);
+    export_model(options->out, source, checkpoint_as_source(&checkpoint));
+    checkpoint_close(&checkpoint);
+}
+static inline void export_gradients(const char *path, const ModelFiles *model, Source gradients) {
+    const char **names = (const char **)allocate(model->table->n_parameters, sizeof *names);
+    for (int p = 0; p < model->table->n_parameters; p++) names[p] = model->tensors[p]->name;
+    export_tensors(path, model->table, names, ARRAY_GRADIENT, gradients);
+    free(names);
+}
