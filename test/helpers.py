@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -21,15 +22,24 @@ PACK_TOKENS = 64
 BUILDS = {"fp32": ["PRECISION=fp32"], "bf16": ["PRECISION=bf16"], "bf16-sanitize": ["PRECISION=bf16", "SANITIZE=1"]}
 
 
-def make(*arguments, cwd=ROOT):
+def make(*arguments, cwd=ROOT, env=None):
     """Runs make as a user would, and not as the child of a `make test` above."""
-    return execute(["make", *arguments], cwd=cwd, env={"MAKEFLAGS": "", "MAKELEVEL": "0"})
+    return execute(["make", *arguments], cwd=cwd, env={"MAKEFLAGS": "", "MAKELEVEL": "0", **(env or {})})
 
 
 def build(root, name, *targets):
     """Makes targets of one of BUILDS, and returns its folder."""
     make("BACKEND=cpu", *BUILDS[name], f"BUILD={root}/cpu-{name}", *targets).succeeded()
     return root / f"cpu-{name}"
+
+
+def copy_project(tree, built):
+    """The sources, with the build folder `built` as tree/build. Times are kept, so make compiles only what changes."""
+    for pattern in ("Makefile", "*.cu", "*.h", "lib", "kernels", "scripts"):
+        for path in ROOT.glob(pattern):
+            (shutil.copytree if path.is_dir() else shutil.copy2)(path, tree / path.name)
+    shutil.copytree(built, tree / "build", ignore=shutil.ignore_patterns("test", "*.d"))
+    return tree
 
 
 def shared_file(name):

@@ -1,0 +1,21 @@
+"""The whole trainer under ASan and UBSan. It frees nothing at its end, so leaks are not counted."""
+
+import pytest
+from helpers import ROWS
+
+NO_LEAK_CHECK = {"ASAN_OPTIONS": "detect_leaks=0"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "changes", "ranks"),
+    [
+        (["--recompute", "none", "--profile"], {"files": 2}, None),
+        (["--recompute", "full", "--batching", "padded"], {"tied": True, "dtype": "F16"}, 3),
+    ],
+)
+def test_a_run_is_clean(cpu_build, tiny_model, tmp_path, flags, changes, ranks):
+    flags = [*flags, "--steps", 2, "--batch", 2, "--save-every", 1, "--dump-grads", tmp_path / "gradients"]
+    inputs = {"model": tiny_model(**changes), "val": ROWS[:2], "ranks": ranks}
+    run = cpu_build("bf16-sanitize").train(*flags, env=NO_LEAK_CHECK, **inputs)
+    assert run.stderr == ""
+    assert len(run.series("loss")) == 2
