@@ -29,7 +29,7 @@ defines := -I. -D_GNU_SOURCE $(if $(filter bf16,$(PRECISION)),-DPRECISION_BF16)
 sanitizers := $(if $(SANITIZE),-g -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all)
 c_flags := -std=c11 -O3 -fno-math-errno -pthread -Wall -Wextra $(if $(WERROR),-Werror) $(defines) $(sanitizers)
 cpu_kernel_flags := -fopenmp $(filter -I%,$(BLAS_FLAGS))
-cpu_libs := -fopenmp $(filter-out -I%,$(BLAS_FLAGS))
+cpu_libs := -fopenmp -ldl $(filter-out -I%,$(BLAS_FLAGS))
 
 cuda_root := $(or $(CUDA_HOME),$(realpath $(dir $(realpath $(NVCC)))..))
 arch := $(patsubst 90,90a,$(GPU_ARCH))
