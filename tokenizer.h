@@ -52,7 +52,7 @@ static inline int bytes_of_spelling(char *out, const char *spelling, int spellin
 
 // An added token is plain text, and so is an entry of the vocabulary that is not in the byte alphabet.
 static inline void tokenizer_set(Tokenizer *tokenizer, int id, const char *text, int text_bytes, bool is_added) {
-    if (id >= tokenizer->n_ids) {
+    if (!tokenizer->tokens || id >= tokenizer->n_ids) {
         int n_ids = MIN(MAX(id + 1, 2 * tokenizer->n_ids), TOKENIZER_MAX_ID + 1);
         tokenizer->tokens = (TokenText *)reallocate(tokenizer->tokens, n_ids, sizeof(TokenText));
         memset(tokenizer->tokens + tokenizer->n_ids, 0, (n_ids - tokenizer->n_ids) * sizeof(TokenText));

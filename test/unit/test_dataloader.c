@@ -31,7 +31,7 @@ static void check_head_and_embedding_indices(const Pack *pack) {
         CHECK(pack->row_of_target[n_targets] == row && pack->head_targets[n_targets] == pack->targets[row]);
         n_targets++;
     }
-    CHECK(pack->n_supervised == n_targets && pack->head_rows == ROUND_UP(n_targets, ROW_MULTIPLE));
+    CHECK(pack->n_supervised == n_targets && pack->head_rows == ROUND_UP(MAX(n_targets, 1), ROW_MULTIPLE));
     for (int i = n_targets; i < pack->head_rows; i++)
         CHECK(pack->row_of_target[i] == -1 && pack->head_targets[i] == -1);
     for (int i = 1; i < pack->rows; i++) {
@@ -73,10 +73,10 @@ static void check_whole_run(const Dataset *data, LoaderOptions options) {
     Pack pack = pack_create(loader.max_rows);
     int *visits = allocate(data->n_examples, sizeof *visits), max_rows = 0, max_tiles = 0, step = 0;
     for (int epoch = 0; epoch < options.epochs; epoch++) {
-        int n_packs = 0;
+        int n_packs = 0, first_step = step;
         for (; step < loader.n_steps && dataloader_step(&loader, step).epoch == epoch; step++) {
             StepData totals = dataloader_step(&loader, step);
-            CHECK(totals.n_packs > 0 && totals.first_pack == n_packs && n_packs % options.batch == 0);
+            CHECK(totals.n_packs > 0 && totals.first_pack == n_packs && n_packs == (step - first_step) * options.batch);
             n_packs += totals.n_packs;
             for (int index = 0; index <= options.batch; index++) {
                 dataloader_fill(&pack, &loader, step, index);
@@ -194,7 +194,8 @@ static double variance_within(const DataLoader *loader, int packs_in_group) {
     const int *lengths = loader->data->lengths;
     double total = 0, within = 0, degrees = 0, mean = (double)loader->data->n_tokens / N_CHATS;
     for (int first = 0; first < loader->n_packs; first += packs_in_group) {
-        double sum = 0, squares = 0, count = 0;
+        double sum = 0, squares = 0;
+        int count = 0;
         for (int pack = first; pack < MIN(first + packs_in_group, loader->n_packs); pack++) {
             for (int i = 0; i < loader->packs[pack].count; i++, count++) {
                 double deviation = lengths[loader->order[loader->packs[pack].first + i]] - mean;
