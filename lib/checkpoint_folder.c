@@ -36,6 +36,12 @@ static void retire(const char *folder, int step, const char *suffix, bool remove
     free(path), free(aside);
 }
 
+static void keep_newest(const char *folder, int newest, int keep) {
+    for (int step = newest, newer = 0; step >= 0; step = newest_before(folder, step), newer++) {
+        if (newer >= keep) retire(folder, step, ".partial", true);
+    }
+}
+
 void checkpoints_save(const char *folder, const State *state, Progress progress, const char *run_json, int keep) {
     watch_activity("saving step %d", progress.step);
     double start = seconds_now();
@@ -45,12 +51,12 @@ void checkpoints_save(const char *folder, const State *state, Progress progress,
     checkpoint_write(partial, state, progress, run_json);
     if (this_rank() == 0) {
         rename_path(partial, whole);
-        sync_directory(folder);
+        char *parent = format_text("%s/..", folder);  // where checkpoints/ itself may be new
+        sync_directory(folder), sync_directory(parent);
+        free(parent);
         double seconds = seconds_now() - start, bytes = (double)tree_bytes(whole);
         say("saved %s: %.2f GB in %.1f s, %.2f GB/s", whole, bytes / 1e9, seconds, bytes / 1e9 / seconds);
-        for (int step = progress.step, newer = 0; step >= 0; step = newest_before(folder, step), newer++) {
-            if (newer >= keep) retire(folder, step, ".partial", true);
-        }
+        keep_newest(folder, progress.step, keep);
     }
     ranks_barrier();
     free(partial), free(whole);
@@ -101,16 +107,33 @@ Checkpoint checkpoints_open_newest(const char *folder) {
     return (Checkpoint){0};
 }
 
-void checkpoints_tidy(const char *folder, int step) {
-    if (!is_directory(folder)) return;
-    for (int later = newest_before(folder, INT_MAX); later > step; later = newest_before(folder, later)) {
-        retire(folder, later, ".damaged", false);
-    }
+// Returns their bytes.
+static uint64_t visit_leftovers(const char *folder, bool remove) {
+    if (!is_directory(folder)) return 0;
+    uint64_t bytes = 0;
     Listing listing = list_directory(folder);
     for (int i = 0; i < listing.count; i++) {
+        if (fnmatch("step_*.partial", listing.names[i], 0) != 0) continue;
         char *path = format_text("%s/%s", folder, listing.names[i]);
-        if (fnmatch("step_*.partial", listing.names[i], 0) == 0) remove_tree(path);
+        bytes += tree_bytes(path);
+        if (remove) remove_tree(path);
         free(path);
     }
     listing_free(&listing);
+    return bytes;
+}
+
+void checkpoints_tidy(const char *folder, int step) {
+    for (int later = newest_before(folder, INT_MAX); later > step; later = newest_before(folder, later)) {
+        retire(folder, later, ".damaged", false);
+    }
+    visit_leftovers(folder, true);
+}
+
+uint64_t checkpoints_leftover_bytes(const char *folder) { return visit_leftovers(folder, false); }
+
+int checkpoints_count(const char *folder, int last_step) {
+    int count = 0;
+    for (int step = newest_before(folder, last_step + 1L); step >= 0; step = newest_before(folder, step)) count++;
+    return count;
 }

@@ -14,5 +14,8 @@ Checkpoint checkpoints_open_newest(const char *folder);
 
 // Before a run goes on from `step`: removes what an interrupted save left, and sets damaged, later checkpoints aside.
 void checkpoints_tidy(const char *folder, int step);
+uint64_t checkpoints_leftover_bytes(const char *folder);
+
+int checkpoints_count(const char *folder, int last_step);
 
 END_C_LINKAGE

@@ -3,13 +3,15 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <fnmatch.h>
+#include <math.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 
 #include "lib/ranks.h"
 #include "lib/watchdog.h"
 
-#define MAX_FOLDER_DEPTH 8  // links may form a loop
+#define MAX_FOLDER_DEPTH 8     // links may form a loop
+#define F16_OVERFLOW 65520.0f  // the least that rounds to infinity
 
 static void copy_bytes(const File *to, const File *from, uint64_t offset, uint64_t bytes) {
     size_t block = MIN(bytes, STREAM_ELEMENTS * sizeof(float));
@@ -39,6 +41,13 @@ static bool is_left_out(const char *name, const ModelFiles *model) {
     return !model->files.has_index && strcmp(name, "model.safetensors.index.json") == 0;
 }
 
+static bool is_tensor_file(const char *name, const ModelFiles *model) {
+    for (int f = 0; f < model->files.n_files; f++) {
+        if (strcmp(name, model->files.files[f].name) == 0) return true;
+    }
+    return false;
+}
+
 // Returns the bytes of the side files under `from`, and copies them unless `to` is NULL. Links are followed.
 static uint64_t copy_side_files(const char *to, const char *from, const ModelFiles *model, const char *out, int depth) {
     if (depth > MAX_FOLDER_DEPTH) fail_input("%s: folders nest more than %d deep.", from, MAX_FOLDER_DEPTH);
@@ -48,7 +57,12 @@ static uint64_t copy_side_files(const char *to, const char *from, const ModelFil
     uint64_t bytes = 0;
     Listing listing = list_directory(from);
     for (int i = 0; i < listing.count; i++) {
-        if (is_left_out(listing.names[i], model)) continue;
+        if (is_left_out(listing.names[i], model)) {
+            if (to && listing.names[i][0] != '.' && !(depth == 0 && is_tensor_file(listing.names[i], model))) {
+                say("leaving out %s/%s: the trained weights are not in it", from, listing.names[i]);
+            }
+            continue;
+        }
         char *source = format_text("%s/%s", from, listing.names[i]);
         char *target = to ? format_text("%s/%s", to, listing.names[i]) : NULL;
         // Not file_open(): a picture that is still a Git LFS pointer is no reason to stop.
@@ -104,6 +118,18 @@ static void restore_unmoved(float *values, const ModelFiles *model, const Stored
     free(source);
 }
 
+// The last update is followed by no step that would show this.
+static void refuse_non_finite(const float *values, size_t count, const StoredTensor *tensor) {
+    float limit = tensor->dtype == DTYPE_F16 ? F16_OVERFLOW : INFINITY;
+    bool finite = true;
+    for (size_t i = 0; i < count; i++) finite &= fabsf(values[i]) < limit;
+    if (finite) return;
+    fail_run(
+        "%s has a value that is not finite in its dtype, so nothing was exported. Lower --lr, or use --export-from on "
+        "an earlier checkpoint.",
+        tensor->name);
+}
+
 // `file` is open on rank 0 alone, where `tensor` says the place and the dtype. `model` may be NULL.
 static void write_tensor(const File *file, const StoredTensor *tensor, const ModelFiles *model,
                          const Parameter *parameter, Array array, Source source) {
@@ -116,6 +142,7 @@ static void write_tensor(const File *file, const StoredTensor *tensor, const Mod
         if (model && tensor->dtype == DTYPE_F32 && state_element_bytes(parameter, ARRAY_LOW_BITS)) {
             restore_unmoved(values, model, tensor, range);
         }
+        if (array == ARRAY_WEIGHT) refuse_non_finite(values, range.count, tensor);
         size_t element_bytes = dtype_bytes(tensor->dtype);
         floats_to_dtype(values, values, range.count, tensor->dtype);
         file_write(file, values, range.count * element_bytes, tensor->offset + first * element_bytes);

@@ -14,7 +14,11 @@ void out_folder_claim(const char *out, const char *model, const char *data);
 
 bool out_folder_has(const char *out, const char *entry);
 bool out_folder_holds_run(const char *out);
-void out_folder_clear(const char *out);  // removes what a run writes, and nothing else
+bool out_folder_holds_export(const char *out);
+
+// Removes all that a run writes, or only what an interrupted export left; never anything else.
+void out_folder_clear(const char *out, bool whole_run);
+uint64_t out_folder_bytes_to_clear(const char *out, bool whole_run);
 
 uint64_t out_folder_free_bytes(const char *out);
 

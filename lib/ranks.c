@@ -12,17 +12,19 @@
 
 static Place place = {0, 1, 0, 1};
 static int ranks_in_shard_group = 1;
+static double start_time;
 
-// Most faults strike every rank alike. Higher ranks wait a little, and keep quiet if a lower one has spoken.
+#define SECONDS_TO_END 7  // and a launcher takes about 2 more for the other ranks
+
+// Most faults strike every rank alike. Higher ranks wait a little, and keep quiet if another has spoken.
 static void fail_all_ranks(int exit_status, const char *message) {
     signal(SIGTERM, SIG_DFL);
-    double patience = place.rank == 0 ? 0 : MIN(1.5 + 0.1 * place.rank, 4);
+    alarm(SECONDS_TO_END);  // in case MPI hangs too
+    double patience = place.rank == 0 ? 0 : MIN(1.5 + 0.1 * place.rank, 4), start = seconds_now();
     bool reported = false;
-    for (double start = seconds_now(); !reported && seconds_now() - start < patience; usleep(10000)) {
-        reported = transport_failure_announced();
-    }
+    while (!(reported = transport_failure_announced()) && seconds_now() - start < patience) usleep(10000);
     if (reported) {
-        sleep(5);  // the rank that spoke is ending the job
+        sleep(2);  // the rank that spoke is ending the job
     } else {
         fflush(stdout);
         fprintf(stderr, "rank %d: %s\n", place.rank, message);
@@ -42,6 +44,7 @@ static int launched_ranks(void) {
 }
 
 void ranks_start(void) {
+    start_time = seconds_now();
     setvbuf(stdout, NULL, _IOLBF, 0);
     int launched = launched_ranks();
     if (launched == -1 || launched == 1) return;
@@ -56,15 +59,22 @@ void ranks_start(void) {
 
 void ranks_split(int shard_ranks) {
     ranks_in_shard_group = shard_ranks;
-    if (place.size > 1) transport_split(shard_ranks);
+    if (place.size == 1) return;
+    watch_on_host("the split into shard groups");
+    transport_split(shard_ranks);
+    watch_on_host(NULL);
 }
 
 void ranks_finish(void) {
     if (place.size == 1) return;
     ranks_barrier();
-    watchdog_stop();
+    watch_on_host("the end of MPI");
     transport_finish();
+    watch_on_host(NULL);
+    watchdog_stop();
 }
+
+double seconds_since_start(void) { return seconds_now() - start_time; }
 
 int rank_on_node(void) { return place.local_rank; }
 int ranks_on_node(void) { return place.local_size; }
@@ -134,7 +144,11 @@ double ranks_minimum(double value) {
     return value;
 }
 
-void ranks_barrier(void) { ranks_minimum(0); }
+void ranks_barrier(void) {
+    watch_on_host("a barrier");
+    ranks_minimum(0);
+    watch_on_host(NULL);
+}
 
 static void print_line(FILE *out, const char *prefix, const char *format, va_list arguments) {
     if (place.rank != 0) return;

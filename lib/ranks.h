@@ -10,6 +10,7 @@ BEGIN_C_LINKAGE
 void ranks_start(void);
 void ranks_split(int shard_ranks);  // consecutive ranks form a shard group
 void ranks_finish(void);
+double seconds_since_start(void);
 
 static inline int this_rank(void) { return group_rank(GROUP_WORLD); }
 static inline int rank_count(void) { return group_size(GROUP_WORLD); }

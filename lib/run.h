@@ -18,7 +18,8 @@ typedef struct {
     Metrics metrics;
     char *checkpoints;  // the folder
     char *description;  // JSON: the model's and the data's fingerprints, and the options
-    double started, last_saved;
+    double last_saved;
+    bool owes_save;
 } Run;
 
 // Claims --out. With --resume it finds the checkpoint, and takes its options. Nothing in --out changes yet.

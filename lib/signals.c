@@ -1,11 +1,17 @@
 #include "lib/signals.h"
 
+#include <errno.h>
 #include <signal.h>
-#include <stddef.h>
+#include <unistd.h>
 
 static volatile sig_atomic_t received;
 
-static void note(int number) { received = number; }
+static void note(int number) {
+    static const char notice[] = "\nsaving after this step. A second Ctrl-C stops at once.\n";
+    int error = errno;
+    received = number;
+    if (number == SIGINT && write(STDERR_FILENO, notice, sizeof notice - 1) < 0) errno = error;
+}
 
 static void handle(int number, int flags) {
     struct sigaction action = {.sa_handler = note, .sa_flags = SA_RESTART | flags};
@@ -21,6 +27,8 @@ void signals_start(void) {
 void signals_defer_termination(void) {
     handle(SIGTERM, 0);
     handle(SIGINT, (int)SA_RESETHAND);
+    if (signal(SIGHUP, SIG_IGN) != SIG_IGN) handle(SIGHUP, 0);  // under nohup it stays ignored
+    signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends a `| tee`, and the step's line comes before the save
 }
 
 int signal_received(void) { return received; }

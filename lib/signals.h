@@ -5,8 +5,8 @@
 
 BEGIN_C_LINKAGE
 
-// SIGUSR1 is noted from the start. SIGTERM and SIGINT end the process at once until there is something to save; from
-// then on they are noted too, and only a second SIGINT ends it.
+// SIGUSR1 is noted from the start. SIGTERM, SIGHUP and SIGINT end the process at once until there is something to save;
+// from then on they are noted too, and only a second SIGINT ends it.
 void signals_start(void);
 void signals_defer_termination(void);
 int signal_received(void);  // its number, or 0

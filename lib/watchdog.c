@@ -22,7 +22,8 @@ static pthread_t thread;
 static bool running;
 static double timeout, quiet_seconds;
 static char activity[128] = "start-up";
-static const char *on_host;
+static const char *on_host;  // the outermost call
+static int host_depth;
 static Queued *oldest, *newest;
 
 static void drop_finished(void) {
@@ -83,7 +84,8 @@ void watch_activity(const char *format, ...) {
 
 void watch_on_host(const char *name) {
     pthread_mutex_lock(&lock);
-    on_host = name;
+    host_depth += name ? 1 : -1;
+    if (host_depth == (name ? 1 : 0)) on_host = name;
     quiet_seconds = 0;
     pthread_mutex_unlock(&lock);
 }

@@ -11,7 +11,7 @@ void watchdog_stop(void);
 // What the run is doing, for the message: "step 12", "saving a checkpoint".
 void watch_activity(const char *format, ...) PRINTF_LIKE(1);
 
-// A call that blocks the host; NULL when it has returned. `name` is a literal.
+// A call that blocks the host; NULL when it has returned. `name` is a literal. Such calls may nest.
 void watch_on_host(const char *name);
 
 // Around the call that queues a collective on its stream. Both texts outlive the run.
