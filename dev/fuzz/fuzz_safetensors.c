@@ -2,20 +2,11 @@
 #include "dev/fuzz/harness.h"
 #include "lib/safetensors.h"
 
-// A size of 0 becomes that of the text up to the last brace, so that an edit to the header gets past its size.
-static void repair_header_size(Piece file) {
-    uint64_t size = 0;
-    if (file.bytes <= sizeof size || memcmp(file.data, &size, sizeof size) != 0) return;
-    const char *text = file.data + sizeof size, *brace = memrchr(text, '}', file.bytes - sizeof size);
-    size = brace ? brace + 1 - text : 0;
-    memcpy(file.data, &size, sizeof size);
-}
-
 static void fuzz(char *data, size_t bytes) {
     const char *names[] = {"model.safetensors", "model.safetensors.index.json", "a", "b"};
     Piece files[COUNT_OF(names)] = {0};
     split_input(files, COUNT_OF(names), data, bytes);
-    for (int i = 0; i < COUNT_OF(names); i++) repair_header_size(files[i]);
+    for (int i = 0; i < COUNT_OF(names); i++) repair_safetensors_header(files[i]);
     write_pieces(names, files, COUNT_OF(names));
 
     Safetensors checkpoint = safetensors_open(".");

@@ -82,6 +82,15 @@ static inline int split_input(Piece *pieces, int max_pieces, char *data, size_t 
     }
 }
 
+// A size of 0 becomes that of the text up to the last brace, so that an edit to the header gets past its size.
+static inline void repair_safetensors_header(Piece file) {
+    uint64_t size = 0;
+    if (file.bytes <= sizeof size || memcmp(file.data, &size, sizeof size) != 0) return;
+    const char *text = file.data + sizeof size, *brace = memrchr(text, '}', file.bytes - sizeof size);
+    size = brace ? brace + 1 - text : 0;
+    memcpy(file.data, &size, sizeof size);
+}
+
 // An empty piece stands for a missing file.
 static inline void write_pieces(const char *const *names, const Piece *pieces, int count) {
     for (int i = 0; i < count; i++) {

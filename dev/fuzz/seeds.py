@@ -4,6 +4,7 @@ Sizes and checksums that a harness repairs are left as zeros.
 """
 
 import json
+import math
 import struct
 import sys
 from pathlib import Path
@@ -20,18 +21,48 @@ def json_seeds() -> list[list[bytes]]:
     return [[text(config)], [text(['\u00e9\U0001f600\n"\0', -(2**63), float("-inf")])], ['"\u20ac"'.encode()]]
 
 
-def safetensors_file(prefix: str) -> bytes:
+def config_seeds() -> list[list[bytes]]:
+    sizes = {"vocab_size": 9, "hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 2}
+    attention = {"num_attention_heads": 4, "num_key_value_heads": 2, "rms_norm_eps": 1e-6}
+    delta = {f"linear_{key}": 4 for key in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")}
+    hybrid = {
+        "layer_types": ["linear_attention", "full_attention"],
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e20, "partial_rotary_factor": 0.25},
+    }
+    return [
+        [text({"model_type": "llama", "rope_theta": 1e4, **sizes, **attention})],
+        [text({"model_type": "qwen3_5", "text_config": {"head_dim": 16, **sizes, **attention, **delta, **hybrid}})],
+    ]
+
+
+def safetensors_file(tensors: list[tuple[str, str, list[int]]]) -> bytes:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
-    for dtype, shape, size in [("BF16", [2, 3], 12), ("F16", [0], 0), ("F16", [2], 4), ("F32", [], 4), ("I8", [1], 1)]:
-        header[f"{prefix}{size}{dtype}"] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + size]}
+    for name, dtype, shape in tensors:
+        size = math.prod(shape) * {"F32": 4, "BF16": 2, "F16": 2, "I8": 1}[dtype]
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + size]}
         end += size
     return bytes(8) + text(header) + bytes(range(end))
 
 
 def safetensors_seeds() -> list[list[bytes]]:
-    index = text({"weight_map": {"x4F32": "a", "y4F32": "b", "x12BF16": "a"}})
-    return [[safetensors_file("x")], [b"", index, safetensors_file("x"), safetensors_file("y")]]
+    a = safetensors_file([("v", "BF16", [2, 3]), ("w", "F16", [0]), ("x", "F16", [2])])
+    b = safetensors_file([("y", "F32", []), ("z", "I8", [1])])
+    return [[a], [b], [b"", text({"weight_map": {"v": "a", "y": "b", "x": "a"}}), a, b]]
+
+
+def checkpoint_seeds() -> list[list[bytes]]:
+    def manifest(n_files: int) -> bytes:
+        files = b",".join([b'{"bytes": @, "checksum": @}'] * n_files)
+        return b'@"version": 1, "step": 3, "updates": 2, "bad_steps": 1, "run": {}, "files": [%b]}' % files
+
+    def rank_file(dtype: str, first: int, count: int) -> bytes:
+        arrays = {"weight": dtype, "first_moment": dtype, "second_moment": dtype}
+        if dtype == "BF16":
+            arrays["low_bits"] = "I8"
+        return safetensors_file([(f"w/{array}/{first}", stored, [count]) for array, stored in arrays.items()])
+
+    return [[manifest(1), rank_file("F32", 0, 8)], [manifest(2), rank_file("BF16", 0, 5), rank_file("BF16", 5, 3)]]
 
 
 def shard(index: int, set_size: int, lengths: list[int]) -> bytes:
@@ -60,7 +91,14 @@ def tokenizer_seeds() -> list[list[bytes]]:
     ]
 
 
-SEEDS = {"json": json_seeds, "safetensors": safetensors_seeds, "shards": shards_seeds, "tokenizer": tokenizer_seeds}
+SEEDS = {
+    "checkpoint": checkpoint_seeds,
+    "config": config_seeds,
+    "json": json_seeds,
+    "safetensors": safetensors_seeds,
+    "shards": shards_seeds,
+    "tokenizer": tokenizer_seeds,
+}
 
 if __name__ == "__main__":
     target, folder = sys.argv[1:]
