@@ -112,12 +112,23 @@ struct Problem {
 
 const std::vector<int> EDGE_LENGTHS = {1, 2, 3, 63, 64, 65, 129, 57};
 
-// Every other example's inputs become NaN, which no product or sum would hide. The others must keep their bits.
-void check_isolation(int spoiled_parity) {
-    Problem p(1, 2, EDGE_LENGTHS, SLOW_DECAY);
+// Runs a problem. The result checks that some rows still have the bits of that run.
+std::function<void(int, int)> bits_of(Problem &p) {
     run_gpu(p.both_ways);
     std::vector<View> results = {p.out, p.d_qkv, p.d_b, p.d_g}, before;
     for (const View &result : results) before.push_back(copy_of(result));
+    for (const View &result : results) fill_normal(result, 1, 0);
+    return [=](int start, int length) {
+        for (size_t i = 0; i < results.size(); i++) {
+            expect_same_bits(results[i].rows(start, length), before[i].rows(start, length));
+        }
+    };
+}
+
+// Every other example's inputs become NaN, which no product or sum would hide. The others must keep their bits.
+void check_isolation(int spoiled_parity) {
+    Problem p(1, 2, EDGE_LENGTHS, SLOW_DECAY);
+    auto expect_kept = bits_of(p);
     auto for_examples = [](int parity, const std::function<void(int, int)> &visit) {
         for (int e = 0, start = 0; e < (int)EDGE_LENGTHS.size(); start += EDGE_LENGTHS[e++]) {
             if (e % 2 == parity) visit(start, EDGE_LENGTHS[e]);
@@ -129,11 +140,18 @@ void check_isolation(int spoiled_parity) {
         }
     });
     run_gpu(p.both_ways);
-    for_examples(1 - spoiled_parity, [&](int start, int length) {
-        for (size_t i = 0; i < results.size(); i++) {
-            expect_same_bits(results[i].rows(start, length), before[i].rows(start, length));
-        }
-    });
+    for_examples(1 - spoiled_parity, expect_kept);
+}
+
+// The rest of a pack decides how the scans are shared among blocks: whole heads here, then slices of them.
+void check_other_lengths() {
+    std::vector<int> lengths(104, 8);
+    lengths[0] = 200;
+    Problem p(16, 48, lengths, TYPICAL);
+    auto expect_kept = bits_of(p);
+    p.pack = Pack({200, 824});
+    run_gpu(p.both_ways);
+    expect_kept(0, 200);
 }
 
 void check_zero_keys() {
@@ -172,6 +190,7 @@ CASES {
     add_case(SMALL, "delta_rule 1/3 zero keys", check_zero_keys);
     for (int parity : {0, 1})
         add_case(SMALL, text("delta_rule isolation %d", parity), [=] { check_isolation(parity); });
+    add_case(LARGE, "delta_rule isolation from other lengths", check_other_lengths);
     add_case(SMALL, "delta_rule requirement", check_requirement);
 
     add_check(LARGE, 2, 2, {32768}, SLOW_DECAY, "32768 tokens");

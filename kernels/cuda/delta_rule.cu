@@ -48,6 +48,25 @@ static int stages_that_fit(size_t stage_bytes, size_t other_bytes = 0) {
     return (int)MIN((gpu_properties().sharedMemPerBlockOptin - other_bytes) / stage_bytes, (size_t)MAX_STAGES);
 }
 
+// BLOCK_THREADS, as it was when the code that this GPU runs was compiled.
+static int block_threads() {
+    static cudaFuncAttributes attributes;
+    if (attributes.maxThreadsPerBlock == 0) CUDA_CHECK(cudaFuncGetAttributes(&attributes, gradients_kernel));
+    return attributes.maxThreadsPerBlock;
+}
+
+// With few heads or long examples, the longest scans would run on while most SMs idle. Each slice then gets a block of
+// its own, which costs a second read of Q, K, T and P from L2 and changes no bit.
+template <typename Kernel, typename... Arguments>
+static void launch_scan(Kernel kernel, DeltaShape shape, const PackLayout *pack, Arguments... arguments) {
+    double typical_length = 2 * pack->causal_pairs / pack->rows;  // of the example that a row is in
+    bool few_scans = pack->rows / typical_length * shape.value_heads < gpu_properties().multiProcessorCount;
+    bool split = few_scans && block_threads() > WORKERS;
+    int stages = stages_that_fit(sizeof(ScanStage));
+    launch(kernel, pack->n_examples * shape.value_heads * (split ? SLICES : 1), block_threads() - split * WARPGROUP,
+           stages * sizeof(ScanStage), arguments..., pack->examples, shape, stages);
+}
+
 // The token-by-token rule makes three passes over the state, and its gradient twice as many.
 static double forward_flops(DeltaShape shape, const PackLayout *pack) {
     return 6.0 * HEAD * HEAD * shape.value_heads * pack->rows;
@@ -60,9 +79,7 @@ void delta_rule_forward(floatX *out, void *saved, void *scratch, const floatX *q
     size_t terms_bytes = sizeof(TermsShared) + shape.value_heads / shape.key_heads * sizeof(Gates);
     launch(terms_kernel, pack->n_tiles * shape.key_heads, WARPGROUP, terms_bytes, parts.terms, qkv, beta, g,
            pack->tiles, shape);
-    int stages = stages_that_fit(sizeof(ScanStage));
-    launch(forward_scan_kernel, pack->n_examples * shape.value_heads, THREADS, stages * sizeof(ScanStage), out,
-           parts.states, parts.updates, qkv, parts.terms, pack->examples, shape, stages);
+    launch_scan(forward_scan_kernel, shape, pack, out, parts.states, parts.updates, qkv, parts.terms);
 }
 
 void delta_rule_backward(floatX *d_qkv, float *d_b, float *d_g, void *scratch, const floatX *d_out, const void *saved,
@@ -70,11 +87,9 @@ void delta_rule_backward(floatX *d_qkv, float *d_b, float *d_g, void *scratch, c
     OpScope scope("delta_rule_backward", 2 * forward_flops(shape, pack), 0);
     Saved parts = parts_of(saved, shape, pack);
     State *d_states = (State *)scratch;
-    int stages = stages_that_fit(sizeof(ScanStage));
-    launch(backward_scan_kernel, pack->n_examples * shape.value_heads, THREADS, stages * sizeof(ScanStage), d_qkv,
-           d_states, d_out, qkv, parts.terms, pack->examples, shape, stages);
-    stages = stages_that_fit(sizeof(GradientStage), sizeof(GradientShared));
-    launch(gradients_kernel, pack->n_tiles * shape.key_heads, THREADS,
+    launch_scan(backward_scan_kernel, shape, pack, d_qkv, d_states, d_out, qkv, parts.terms);
+    int stages = stages_that_fit(sizeof(GradientStage), sizeof(GradientShared));
+    launch(gradients_kernel, pack->n_tiles * shape.key_heads, block_threads(),
            sizeof(GradientShared) + stages * sizeof(GradientStage), d_qkv, d_b, d_g, d_out, qkv, parts.terms,
            parts.states, d_states, parts.updates, pack->tiles, shape, stages);
 }

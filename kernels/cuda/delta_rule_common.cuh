@@ -1,7 +1,7 @@
 // What the delta rule's four kernels share. delta_rule.cu explains the symbols.
 #pragma once
 
-#include "kernels/cuda/tiles.cuh"
+#include "kernels/cuda/delta_rule_ring.cuh"
 #include "kernels/kernels.h"
 
 namespace delta {
@@ -9,7 +9,6 @@ namespace delta {
 constexpr int HEAD = 128;
 constexpr int SLICE = 64;  // of a head's columns, a warpgroup's share
 constexpr int SLICES = HEAD / SLICE;
-constexpr int THREADS = SLICES * WARPGROUP;
 constexpr float SCALE = 0.08838834764831845f;  // s = HEAD^-0.5
 
 using HeadTile = SharedTile<TILE_ROWS, HEAD>;
@@ -24,10 +23,10 @@ struct alignas(128) Block {
     uint32_t pairs[32];
 };
 
-// A RegisterTile<N>.
+// 64 x N, in the order of a RegisterTile's pairs: for each 64 columns, for each warp, 16 blocks.
 template <int N>
 struct Blocks {
-    Block blocks[4][N / 4];
+    Block blocks[N / 64][4][16];
 };
 
 // The blocks of a 64 x 64 matrix that are on or under its diagonal.
@@ -58,30 +57,33 @@ struct Updates {
 template <int N>
 DEVICE void store_blocks(Blocks<N> &out, const RegisterTile<N> &x) {
 #pragma unroll
-    for (int j = 0; j < N / 4; j++) out.blocks[warp_first_row() / 16][j].pairs[lane_index()] = x.pairs[j];
+    for (int j = 0; j < N / 4; j++) out.blocks[j / 16][warp_first_row() / 16][j % 16].pairs[lane_index()] = x.pairs[j];
 }
 
-// These three start a copy that the whole block shares, as load_tile_async() does.
+// These three start a copy that the loaders share, as load_tile_async() does.
 template <int N>
 DEVICE void load_async(SharedTile<64, N> &tile, const Blocks<N> &source, bool valid = true) {
+    unsigned piece = threadIdx.x % LOADERS, warp = piece / 128, j = piece / 8 % 16, row = piece % 8;
+    uint4 *first = tile.template at<uint4>(16 * warp + j % 2 * 8 + row, j / 2 * 8);
 #pragma unroll
-    for (int first = 0; first < N; first += THREADS / 8) {
-        unsigned block = first + threadIdx.x / 8, row = threadIdx.x % 8, warp = block / (N / 4), j = block % (N / 4);
-        copy_async<16>(tile.at(16 * warp + j % 2 * 8 + row, j / 2 * 8), &source.blocks[warp][j].pairs[4 * row], valid);
+    for (int i = 0; i < 8 * N; i += LOADERS) {  // a warp's 128 pieces lie together on both sides
+        copy_async<16>(first + i, (const uint4 *)&source + piece + i, valid);
     }
 }
 
 DEVICE void load_async(SquareTile &tile, const Triangle &source) {
+    unsigned piece = threadIdx.x % LOADERS, first_i = piece / 64, j = piece / 8 % 8, row = piece % 8;
+    uint4 *first = tile.at<uint4>(8 * first_i + row, 8 * j);
 #pragma unroll
-    for (int first = 0; first < TILE_ROWS; first += THREADS / 8) {
-        unsigned i = first / 8 + threadIdx.x / 64, j = threadIdx.x / 8 % 8, row = threadIdx.x % 8;
-        copy_async<16>(tile.at(8 * i + row, 8 * j), &source.blocks[Triangle::index(i, j)].pairs[4 * row], j <= i);
+    for (int i = 0; i < 8; i += LOADERS / 64) {
+        const Block &block = source.blocks[Triangle::index(first_i + i, j)];
+        copy_async<16>(first + 64 * i, &block.pairs[4 * row], j <= first_i + i);
     }
 }
 
 DEVICE void load_async(Gates &gates, const Gates &source) {
-    if (threadIdx.x >= sizeof(Gates) / 16) return;
-    copy_async<16>((float4 *)&gates + threadIdx.x, (const float4 *)&source + threadIdx.x, true);
+    unsigned piece = threadIdx.x % LOADERS;
+    if (piece < sizeof(Gates) / 16) copy_async<16>((float4 *)&gates + piece, (const float4 *)&source + piece, true);
 }
 
 // ---------------------------------------------------------------------------------------------------------------
@@ -106,11 +108,6 @@ struct Place {
     DEVICE size_t out() const { return gate(0) * HEAD; }
 };
 
-DEVICE Place place_in(Example example, int step, DeltaShape shape, int head) {
-    int offset = step * TILE_ROWS;
-    return {shape, head, example.first_tile + step, example.start + offset, example.length - offset};
-}
-
 DEVICE Place place_of(Tile tile, int index, DeltaShape shape, int head) {
     return {shape, head, index, tile.example_start + tile.offset, tile.example_length - tile.offset};
 }
@@ -118,17 +115,17 @@ DEVICE Place place_of(Tile tile, int index, DeltaShape shape, int head) {
 // ---------------------------------------------------------------------------------------------------------------
 // Arithmetic
 
+// As warpgroup_index(), it is known to be the same in all lanes.
+DEVICE int warp_in_block() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
 // The entry of `values`, one for each of a tile's rows, that belongs to the column of an accumulator's element i.
 DEVICE float of_column(const float *values, int i) {
     float2 pair = *reinterpret_cast<const float2 *>(values + Square::column(i & ~1));
     return i % 2 ? pair.y : pair.x;
 }
 
-// D at an accumulator's element i. The selection comes first: above the diagonal the power may overflow.
-DEVICE float decay_between(const Gates &gates, int i) {
-    float exponent = gates.y[Square::row(i)] - of_column(gates.y, i);
-    return fast_exp2(Square::row(i) >= Square::column(i) ? exponent : -INFINITY);
-}
+// D_ij, from y_i and y_j. The selection comes first: above the diagonal the power may overflow.
+DEVICE float decay_between(int i, float y_i, int j, float y_j) { return fast_exp2(i >= j ? y_i - y_j : -INFINITY); }
 
 template <typename Element>
 DEVICE RegisterTile<TILE_ROWS> rounded_square(Element element) {
@@ -149,63 +146,41 @@ DEVICE float sum_up_to_lane(float x) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------
-// Loading ahead
+// The two scans
 
-constexpr int MAX_STAGES = 3;
+// A block takes one value head through one example: all of its slices, or one if it has one warpgroup of workers.
+struct Scan {
+    DeltaShape shape;
+    Example example;
+    int head, key_head, first_slice, steps;
 
-// Shared memory for `count` steps, of which all but one are being filled by load(stage, step).
-template <typename Stage, typename Load>
-struct Ring {
-    Stage *stages;
-    int count, steps;
-    Load load;
-    int loaded = 0, load_slot = 0, slot = 0;
-
-    DEVICE Ring(Stage *stages, int count, int steps, Load load)
-        : stages(stages), count(count), steps(steps), load(load) {
-#pragma unroll 1
-        for (int i = 1; i < count; i++) load_one();
+    DEVICE Scan(const Example *examples, DeltaShape shape) : shape(shape) {
+        unsigned index = blockIdx.x * worker_groups();
+        example = examples[index / SLICES / shape.value_heads];
+        head = index / SLICES % shape.value_heads, key_head = head / (shape.value_heads / shape.key_heads);
+        first_slice = index % SLICES, steps = CEIL_DIV(example.length, TILE_ROWS);
     }
 
-    // The whole block is done with the last stage, and waits for the next.
-    DEVICE Stage &next() {
-        if (count == 1) {
-            __syncthreads();
-            load_one();
-        }
-        count == MAX_STAGES ? wait_copies<MAX_STAGES - 2>() : wait_copies();
-        publish_tiles();
-        __syncthreads();
-        Stage &stage = stages[slot];
-        slot = after(slot);
-        return stage;
-    }
-
-    // Once after each next(), best while products run.
-    DEVICE void refill() {
-        if (count > 1) load_one();
-    }
-
-   private:
-    DEVICE int after(int i) const { return i + 1 == count ? 0 : i + 1; }
-    DEVICE void load_one() {
-        if (loaded < steps) load(stages[load_slot], loaded++);
-        load_slot = after(load_slot);
-        commit_copies();
+    DEVICE Place place(int tile) const {
+        int offset = tile * TILE_ROWS;
+        return {shape, head, example.first_tile + tile, example.start + offset, example.length - offset};
     }
 };
 
-// ---------------------------------------------------------------------------------------------------------------
-// The two scans
-
 struct ScanStage {
-    HeadTile q, k, values;  // V or dO
+    HeadTile q, k;
+    SquareTile values[SLICES];  // of V or dO
     SquareTile t, p;
     Gates gates;
 
-    DEVICE void load(const Place &place, int key_head, const bf16 *qkv, const Terms *terms) {
-        load_tile_async<THREADS>(q, qkv + place.q(key_head), place.qkv_stride(), place.valid_rows);
-        load_tile_async<THREADS>(k, qkv + place.k(key_head), place.qkv_stride(), place.valid_rows);
+    DEVICE void load(const Scan &scan, const Place &place, const bf16 *head_values, int stride, const bf16 *qkv,
+                     const Terms *terms) {
+        load_tile_async<LOADERS>(q, qkv + place.q(scan.key_head), place.qkv_stride(), place.valid_rows);
+        load_tile_async<LOADERS>(k, qkv + place.k(scan.key_head), place.qkv_stride(), place.valid_rows);
+#pragma unroll 1
+        for (int slice = scan.first_slice; slice < scan.first_slice + worker_groups(); slice++) {
+            load_tile_async<LOADERS>(values[slice], head_values + slice * SLICE, stride, place.valid_rows);
+        }
         load_async(t, terms[place.index()].t);
         load_async(p, terms[place.index()].p);
         load_async(gates, terms[place.index()].gates);
@@ -219,15 +194,15 @@ DEVICE uint32_t transposed_pair(uint32_t pair) {
 }
 
 // Writes the transpose of x. It passes through `staging`, of which no other warp may still need this one's columns.
-template <typename Staging>
 DEVICE void store_transposed(bf16 *destination, int stride, int valid_rows, const RegisterTile<TILE_ROWS> &x,
-                             Staging &staging) {
+                             SquareTile &staging) {
+    __syncwarp();
 #pragma unroll
     for (int j = 0; j < TILE_ROWS / 4; j++) {
         int row = j / 2 * 8 + lane_index() / 4, column = warp_first_row() + j % 2 * 8 + lane_index() % 4 * 2;
-        *staging.template at<uint32_t>(row, column) = transposed_pair(x.pairs[j]);
+        *staging.at<uint32_t>(row, column) = transposed_pair(x.pairs[j]);
     }
-    barrier_wait(1 + warpgroup_index(), WARPGROUP);
+    barrier_wait(ONE_WARPGROUP + threadIdx.x / WARPGROUP, WARPGROUP);
     store_tile<WARPGROUP>(destination, stride, staging, valid_rows);
 }
 

@@ -9,33 +9,31 @@
 namespace delta {
 
 // `states` and `updates` are both NULL if no backward pass needs them.
-static __global__ __launch_bounds__(THREADS, 1) void forward_scan_kernel(bf16 *out, State *states, Updates *updates,
-                                                                         const bf16 *qkv, const Terms *terms,
-                                                                         const Example *examples, DeltaShape shape,
-                                                                         int stages) {
-    int head = blockIdx.x % shape.value_heads, key_head = head / (shape.value_heads / shape.key_heads);
-    Example example = examples[blockIdx.x / shape.value_heads];
-    int steps = CEIL_DIV(example.length, TILE_ROWS), slice = warpgroup_index();
-    Ring ring(&shared_memory<ScanStage>(), stages, steps, [&](ScanStage &stage, int step) {
-        Place place = place_in(example, step, shape, head);
-        load_tile_async<THREADS>(stage.values, qkv + place.v(), place.qkv_stride(), place.valid_rows);
-        stage.load(place, key_head, qkv, terms);
+static __global__ __launch_bounds__(BLOCK_THREADS,
+                                    1) void forward_scan_kernel(bf16 *out, State *states, Updates *updates,
+                                                                const bf16 *qkv, const Terms *terms,
+                                                                const Example *examples, DeltaShape shape, int stages) {
+    Scan scan(examples, shape);
+    int slice = scan.first_slice + warpgroup_index();
+    Ring ring(&shared_memory<ScanStage>(), stages, scan.steps, [&](ScanStage &stage, int step) {
+        Place place = scan.place(step);
+        stage.load(scan, place, qkv + place.v(), place.qkv_stride(), qkv, terms);
     });
+    if (!ring.start()) return;
 
     Accumulator<HEAD> state = {};
-    for (int step = 0; step < steps; step++) {
-        Place place = place_in(example, step, shape, head);
+    for (int step = 0; step < scan.steps; step++) {
+        Place place = scan.place(step);
         RegisterTile<HEAD> incoming = rounded(state);
-        ScanStage &stage = ring.next();
+        ScanStage &stage = ring.acquire();
         const Gates &gates = stage.gates;
-        auto &v_tile = stage.values.columns<SLICE>(slice * SLICE);
+        SquareTile &v_tile = stage.values[slice];
 
         Square recalled, o, u;
         multiply(recalled, incoming, transposed(stage.k));
         multiply(o, incoming, transposed(stage.q));
-        ring.refill();
-        if (states && step > 0) store_blocks(states[place.index()].slices[slice], incoming);
         auto v = load_registers<TILE_ROWS>(transposed(v_tile));
+        if (states && step > 0) store_blocks(states[place.index()].slices[slice], incoming);
 
         wait_products<1>(recalled);
         auto error = rounded_square([&](int i) { return v[i] - of_column(gates.a, i) * recalled[i]; });
@@ -56,6 +54,7 @@ static __global__ __launch_bounds__(THREADS, 1) void forward_scan_kernel(bf16 *o
         wait_products<1>(o);
         store_transposed(out + place.out() + slice * SLICE, place.out_stride(), place.valid_rows, rounded(o), v_tile);
         wait_products(state);
+        ring.release();
     }
 }
 

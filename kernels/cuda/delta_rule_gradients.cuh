@@ -10,6 +10,8 @@
 // K.
 #pragma once
 
+#include <float.h>
+
 #include "kernels/cuda/delta_rule_common.cuh"
 
 namespace delta {
@@ -24,14 +26,14 @@ struct GradientStage {
 struct GateSums {
     float from_row[SLICES][TILE_ROWS];       // c, but for M's columns
     float after_row[SLICES][TILE_ROWS];      // K . Kw
-    float columns[THREADS / 32][TILE_ROWS];  // of M
-    float states[THREADS / 32];              // <S, Z>
+    float columns[WORKERS / 32][TILE_ROWS];  // of M
+    float states[WORKERS / 32];              // <S, Z>
     float update[TILE_ROWS];                 // dV . U
 };
 
 struct GradientShared {
     HeadTile q, k;
-    GateSums sums;
+    GateSums sums[2];  // for even and odd heads
     // The stages follow.
 };
 
@@ -60,7 +62,7 @@ DEVICE float dot_of_states(GradientStage &stage) {
         sum += pair_first(s) * pair_first(z), sum += pair_second(s) * pair_second(z);
     };
 #pragma unroll
-    for (int first = 0; first < SLICE * HEAD / 8; first += THREADS) {  // the two tiles are laid out alike
+    for (int first = 0; first < SLICE * HEAD / 8; first += WORKERS) {  // the two tiles are laid out alike
         uint4 s = ((uint4 *)&stage.state)[first + threadIdx.x], z = ((uint4 *)&stage.d_state)[first + threadIdx.x];
         add(s.x, z.x), add(s.y, z.y), add(s.z, z.z), add(s.w, z.w);
     }
@@ -86,12 +88,14 @@ DEVICE void store_column_sums(float *out, float *x) {
 // From dO U^T and H, or dV U^T and G: adds E or F to `mixing`, and leaves this warp's GateSums.
 DEVICE void finish_head(Square &mixing, GateSums &sums, ThreadSums own, const Square &pairs, const Square &gram,
                         const Gates &gates, int slice) {
-    float columns[16] = {};
+    float columns[16] = {}, y[2] = {gates.y[Square::row_of_half(0)], gates.y[Square::row_of_half(1)]};
 #pragma unroll
     for (int i = 0; i < pairs.SIZE; i++) {
-        bool on_diagonal = Square::row(i) == Square::column(i);
-        if (on_diagonal && slice == 1) sums.update[Square::row(i)] = pairs[i];
-        float term = (slice == 0 ? SCALE : -1) * pairs[i] * decay_between(gates, i);
+        int row = Square::row(i), column = Square::column(i);
+        bool on_diagonal = row == column;
+        if (on_diagonal && slice == 1) sums.update[row] = pairs[i];
+        float decay = decay_between(row, y[pairs.half(i)], column, of_column(gates.y, i));
+        float term = (slice == 0 ? SCALE : -1) * pairs[i] * decay;
         float strict = on_diagonal ? 0 : term;
         mixing[i] += slice == 0 ? term : strict;
         float m = strict * gram[i];  // rows and columns must sum the same values, which largely cancel
@@ -130,18 +134,18 @@ DEVICE void store_gate_gradients(float *d_b, float *d_g, const GateSums &sums, c
     for (int half = 0; half < 2; half++) {
         int row = 32 * half + lane_index();
         float from_here = __shfl_sync(~0u, later[1 - half], 31 - lane_index()), beta = gates.beta[row];
-        if (row >= place.valid_rows) continue;
-        d_g[place.gate(row)] = from_here + earlier[half] + gates.whole_decay() * states;
-        d_b[place.gate(row)] = beta > 0 ? (1 - beta) * sums.update[row] / beta : 0;
+        float g_gradient = from_here + earlier[half] + gates.whole_decay() * states;
+        float b_gradient = beta >= FLT_MIN ? (1 - beta) * sums.update[row] * fast_reciprocal(beta) : 0;
+        if (row < place.valid_rows) d_g[place.gate(row)] = g_gradient, d_b[place.gate(row)] = b_gradient;
     }
 }
 
 // Reads the v columns of d_qkv and writes the others.
-static __global__ __launch_bounds__(THREADS, 1) void gradients_kernel(bf16 *d_qkv, float *d_b, float *d_g,
-                                                                      const bf16 *d_out, const bf16 *qkv,
-                                                                      const Terms *terms, const State *states,
-                                                                      const State *d_states, const Updates *updates,
-                                                                      const Tile *tiles, DeltaShape shape, int stages) {
+static __global__ __launch_bounds__(BLOCK_THREADS,
+                                    1) void gradients_kernel(bf16 *d_qkv, float *d_b, float *d_g, const bf16 *d_out,
+                                                             const bf16 *qkv, const Terms *terms, const State *states,
+                                                             const State *d_states, const Updates *updates,
+                                                             const Tile *tiles, DeltaShape shape, int stages) {
     GradientShared &shared = shared_memory<GradientShared>();
     GradientStage *stage_memory = reinterpret_cast<GradientStage *>(&shared + 1);
     int key_head = blockIdx.x % shape.key_heads, tile = blockIdx.x / shape.key_heads;
@@ -150,18 +154,21 @@ static __global__ __launch_bounds__(THREADS, 1) void gradients_kernel(bf16 *d_qk
     auto place_of_member = [&](int member) { return place_of(extent, tile, shape, key_head * group + member); };
     Place keys = place_of_member(0);
 
-    load_tile_async<THREADS>(shared.q, qkv + keys.q(key_head), keys.qkv_stride(), keys.valid_rows);
-    load_tile_async<THREADS>(shared.k, qkv + keys.k(key_head), keys.qkv_stride(), keys.valid_rows);
+    if (is_loader()) {
+        load_tile_async<LOADERS>(shared.q, qkv + keys.q(key_head), keys.qkv_stride(), keys.valid_rows);
+        load_tile_async<LOADERS>(shared.k, qkv + keys.k(key_head), keys.qkv_stride(), keys.valid_rows);
+    }
     Ring ring(stage_memory, stages, group * SLICES, [&](GradientStage &stage, unsigned step) {
         Place place = place_of_member(step / SLICES);
         int part = step % SLICES;
         load_async(stage.state, states[place.index()].slices[part], extent.offset > 0);
         load_async(stage.d_state, d_states[place.index()].slices[part], place.valid_rows > TILE_ROWS);
-        load_tile_async<THREADS>(stage.d_o, d_out + place.out() + part * SLICE, place.out_stride(), place.valid_rows);
-        load_tile_async<THREADS>(stage.d_v, d_qkv + place.v() + part * SLICE, place.qkv_stride(), place.valid_rows);
+        load_tile_async<LOADERS>(stage.d_o, d_out + place.out() + part * SLICE, place.out_stride(), place.valid_rows);
+        load_tile_async<LOADERS>(stage.d_v, d_qkv + place.v() + part * SLICE, place.qkv_stride(), place.valid_rows);
         load_async(stage.updates, updates[place.index()].slices[part]);
         load_async(stage.gates, terms[place.index()].gates);
     });
+    if (!ring.start()) return;
 
     auto &q = shared.q.columns<SLICE>(slice * SLICE), &k = shared.k.columns<SLICE>(slice * SLICE);
     Square d_q = {}, d_k = {}, mixing = {};  // mixing is E or F
@@ -170,11 +177,10 @@ static __global__ __launch_bounds__(THREADS, 1) void gradients_kernel(bf16 *d_qk
         Square pairs, first, second;
 #pragma unroll
         for (int part = 0; part < SLICES; part++) {
-            GradientStage &stage = ring.next();
+            GradientStage &stage = ring.acquire();
             auto &state = stage.state.columns<SLICE>(slice * SLICE);
             multiply(first, stage.d_o, state);
             multiply(second, stage.d_v, state);
-            ring.refill();
             own.states += dot_of_states(stage);
 
             wait_products(first, second);
@@ -185,12 +191,14 @@ static __global__ __launch_bounds__(THREADS, 1) void gradients_kernel(bf16 *d_qk
             wait_products(first, pairs);
             if (part == SLICES - 1) multiply(second, slice == 0 ? shared.q : shared.k, transposed(shared.k));
             add_term(d_k, own.after_row, first, stage.gates.r, 1, k);
-            if (part < SLICES - 1) continue;
-
-            wait_products(second);
-            finish_head(mixing, shared.sums, own, pairs, second, stage.gates, slice);
-            __syncthreads();
-            if (threadIdx.x < 32) store_gate_gradients(d_b, d_g, shared.sums, stage.gates, place_of_member(member));
+            if (part == SLICES - 1) {
+                GateSums &sums = shared.sums[member % 2];
+                wait_products(second);
+                finish_head(mixing, sums, own, pairs, second, stage.gates, slice);
+                barrier_wait(ALL_WORKERS, WORKERS);
+                if (warp_in_block() == 0) store_gate_gradients(d_b, d_g, sums, stage.gates, place_of_member(member));
+            }
+            ring.release();
         }
     }
 
@@ -198,7 +206,7 @@ static __global__ __launch_bounds__(THREADS, 1) void gradients_kernel(bf16 *d_qk
     SquareTile &e = spare.d_o, &f = spare.d_v;
     store_registers(slice == 0 ? e : f, rounded(mixing));
     publish_tiles();
-    __syncthreads();
+    barrier_wait(ALL_WORKERS, WORKERS);
     multiply_add(d_q, e, k);
     multiply_add(d_k, transposed(e), q);
     multiply_add(d_k, f, k);
@@ -206,9 +214,9 @@ static __global__ __launch_bounds__(THREADS, 1) void gradients_kernel(bf16 *d_qk
     wait_products(d_q, d_k);
     store_registers(spare.state, rounded(d_q), slice * SLICE);
     store_registers(spare.d_state, rounded(d_k), slice * SLICE);
-    __syncthreads();
-    store_tile<THREADS>(d_qkv + keys.q(key_head), keys.qkv_stride(), spare.state, keys.valid_rows);
-    store_tile<THREADS>(d_qkv + keys.k(key_head), keys.qkv_stride(), spare.d_state, keys.valid_rows);
+    barrier_wait(ALL_WORKERS, WORKERS);
+    store_tile<WORKERS>(d_qkv + keys.q(key_head), keys.qkv_stride(), spare.state, keys.valid_rows);
+    store_tile<WORKERS>(d_qkv + keys.k(key_head), keys.qkv_stride(), spare.d_state, keys.valid_rows);
 }
 
 }  // namespace delta

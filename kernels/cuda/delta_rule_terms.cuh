@@ -11,9 +11,11 @@
 
 namespace delta {
 
+using Fp16Square = uint32_t[TILE_ROWS][TILE_ROWS / 2 + 4];  // in pairs, padded against bank conflicts
+
 struct TermsShared {
     HeadTile q, k;
-    SquareTile blocks;                      // fp16: -L under the diagonal, W on it
+    alignas(16) Fp16Square blocks;          // -L under the diagonal, W on it
     alignas(16) float diagonal[4][16][16];  // -L
     // A Gates for each value head follows.
 };
@@ -30,15 +32,15 @@ DEVICE void pack_fp16_block(uint32_t *pairs, const float *x) {
 }
 
 // One warp: d (16, 16) += a times the block (i, j) of `tile`, both in fp16.
-DEVICE void add_block_product(float *d, const uint32_t *a, SquareTile &tile, int i, int j) {
+DEVICE void add_block_product(float *d, const uint32_t *a, const Fp16Square &tile, int i, int j) {
     uint32_t b[4];
-    load_block(b, transposed(tile), 16 * j, 16 * i);
+    load_matrices<true>(b, &tile[16 * i + lane_index() % 16][8 * j + lane_index() / 16 * 4]);
 #pragma unroll
     for (int n = 0; n < 2; n++, d += 4) {
         asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
             "{%0, %1, %2, %3};"
             : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[n]), "r"(b[n + 2]));
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * n]), "r"(b[2 * n + 1]));
     }
 }
 
@@ -64,31 +66,44 @@ DEVICE void compute_gates(Gates &gates, Gates &global_gates, const float *beta, 
     }
 }
 
-// Leaves this warp's row of blocks in shared.blocks.
-DEVICE void invert_diagonal(TermsShared &shared, const Square &gram, const Gates &gates, int warp) {
+// Calls body(warp) with a constant, so that each warp runs code for just its own blocks.
+template <typename Body>
+DEVICE void for_this_warp(Body body) {
+    switch (warp_in_block()) {
+        case 0: body(0); break;
+        case 1: body(1); break;
+        case 2: body(2); break;
+        default: body(3);
+    }
+}
+
+DEVICE int row_in_block(int i) { return lane_index() / 4 + 8 * Square::half(i); }
+
+// This warp's row of blocks of -L.
+DEVICE void store_lower(TermsShared &shared, const Square &gram, const Gates &gates, int warp) {
+    float beta[2] = {gates.beta[16 * warp + row_in_block(0)], gates.beta[16 * warp + row_in_block(2)]};
 #pragma unroll
     for (int i = 0; i < gram.SIZE; i += 2) {
-        int row = Square::row(i), column = Square::column(i);
-        float2 pair = {-gates.beta[row] * gram[i], -gates.beta[row] * gram[i + 1]};
-        if (i / 8 < warp) *shared.blocks.at<uint32_t>(row, column) = pack_fp16_pair(pair.x, pair.y);
-        if (i / 8 == warp) *reinterpret_cast<float2 *>(&shared.diagonal[warp][row % 16][column % 16]) = pair;
+        int row = row_in_block(i), column = Square::column(i);
+        float2 pair = {-beta[gram.half(i)] * gram[i], -beta[gram.half(i)] * gram[i + 1]};
+        if (i / 8 < warp) shared.blocks[16 * warp + row][column / 2] = pack_fp16_pair(pair.x, pair.y);
+        if (i / 8 == warp) *reinterpret_cast<float2 *>(&shared.diagonal[warp][row][column % 16]) = pair;
     }
+}
+
+DEVICE void invert_diagonal(TermsShared &shared, int warp) {
     __syncwarp();
     if (lane_index() >= 16) return;
-    float w[16];  // one row of W_ii
+    float w[16] = {};  // one row of W_ii
 #pragma unroll
-    for (int j = 0; j < 16; j++) w[j] = j == lane_index();
-#pragma unroll
-    for (int k = 15; k > 0; k--) {
+    for (int k = 15; k >= 0; k--) {
+        if (k == lane_index()) w[k] = 1;
 #pragma unroll
         for (int j = 0; j < k; j++) w[j] += w[k] * shared.diagonal[warp][k][j];
     }
-#pragma unroll
-    for (int j = 0; j < 16; j += 8) {
-        uint32_t pairs[4];
-        pack_fp16_block(pairs, w + j);
-        *shared.blocks.at<uint4>(16 * warp + lane_index(), 16 * warp + j) = {pairs[0], pairs[1], pairs[2], pairs[3]};
-    }
+    uint32_t *row = &shared.blocks[16 * warp + lane_index()][8 * warp];
+    pack_fp16_block(row, w);
+    pack_fp16_block(row + 4, w + 8);
 }
 
 // Block (warp, j) of T and P, from that of W.
@@ -97,7 +112,9 @@ DEVICE void store_terms(Terms &terms, const float *w, const Square &scores, cons
     for (int e = 0; e < 8; e += 2) {
         int i = 8 * j + e, block_row = 2 * warp + Square::half(i), block_column = i / 4;
         if (block_column > block_row) continue;
-        float first = decay_between(gates, i), second = decay_between(gates, i + 1);
+        int row = 16 * warp + row_in_block(i);
+        float first = decay_between(row, gates.y[row], Square::column(i), of_column(gates.y, i));
+        float second = decay_between(row, gates.y[row], Square::column(i + 1), of_column(gates.y, i + 1));
         int block = Triangle::index(block_row, block_column);
         terms.t.blocks[block].pairs[lane_index()] =
             pack_pair(w[e] * first * of_column(gates.beta, i), w[e + 1] * second * of_column(gates.beta, i + 1));
@@ -106,14 +123,14 @@ DEVICE void store_terms(Terms &terms, const float *w, const Square &scores, cons
     }
 }
 
-DEVICE void finish_row(Terms &terms, SquareTile &blocks, const Square &scores, const Gates &gates, int warp) {
+DEVICE void finish_row(Terms &terms, const Fp16Square &blocks, const Square &scores, const Gates &gates, int warp) {
     uint32_t row[4][4];  // W's blocks
 #pragma unroll
     for (int j = 3; j >= 0; j--) {
         if (j > warp) continue;
         float sum[8], w[8] = {};
 #pragma unroll
-        for (int e = 0; e < 8; e++) sum[e] = Square::row(e) == Square::column(8 * j + e);
+        for (int e = 0; e < 8; e++) sum[e] = j == warp && row_in_block(e) == Square::column(e);
 #pragma unroll
         for (int k = 3; k > j; k--) {
             if (k <= warp) add_block_product(sum, row[k], blocks, k, j);
@@ -131,7 +148,7 @@ static __global__ __launch_bounds__(WARPGROUP, 4) void terms_kernel(Terms *terms
     TermsShared &shared = shared_memory<TermsShared>();
     Gates *gates = reinterpret_cast<Gates *>(&shared + 1);
     int key_head = blockIdx.x % shape.key_heads, tile = blockIdx.x / shape.key_heads;
-    int group = shape.value_heads / shape.key_heads, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    int group = shape.value_heads / shape.key_heads, warp = warp_in_block();
     Place place = place_of(tiles[tile], tile, shape, key_head * group);
 
     load_tile_async<WARPGROUP>(shared.q, qkv + place.q(key_head), place.qkv_stride(), place.valid_rows);
@@ -152,9 +169,10 @@ static __global__ __launch_bounds__(WARPGROUP, 4) void terms_kernel(Terms *terms
     for (int member = 0; member < group; member++) {
         place.head = key_head * group + member;
         if (member > 0) __syncthreads();
-        invert_diagonal(shared, gram, gates[member], warp);
+        for_this_warp([&](int w) { store_lower(shared, gram, gates[member], w); });
+        invert_diagonal(shared, warp);
         __syncthreads();
-        finish_row(terms[place.index()], shared.blocks, scores, gates[member], warp);
+        for_this_warp([&](int w) { finish_row(terms[place.index()], shared.blocks, scores, gates[member], w); });
     }
 }
 
