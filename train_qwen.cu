@@ -6,22 +6,23 @@
 //
 // T is a pack's rows, C the channels of the residual stream, F the MLP's hidden units, V the vocabulary.
 #include <math.h>
-#include <unistd.h>
 
-#include "dataloader.h"
 #include "kernels/linear.h"
 #include "kernels/scratch.h"
 #include "lib/bench.h"
 #include "lib/config.h"
-#include "lib/export.h"
+#include "lib/health.h"
+#include "lib/outputs.h"
+#include "lib/peft.h"
 #include "lib/plan.h"
 #include "lib/profile_table.h"
+#include "lib/progress.h"
 #include "lib/ranks.h"
 #include "lib/run.h"
 #include "lib/self_check.h"
 #include "lib/signals.h"
 #include "lib/watchdog.h"
-#include "tokenizer.h"
+#include "run_data.h"
 
 // Fewer rows would be slow, as each chunk rewrites the head's whole gradient.
 #define HEAD_CHUNK_ROWS 4096
@@ -29,36 +30,36 @@
 // ---------------------------------------------------------------------------------------------------------------------
 // The model
 
-// A layer's parameters. Matrices that read the same input follow one another, so that one product serves them all.
+// What a layer's parameters are for. The first ones are products: the matrices that share an input are stacked into
+// one.
 // clang-format off
 typedef enum {
-    MIXER_NORM,
-    DELTA_QKV, DELTA_Z, DELTA_B, DELTA_A, DELTA_CONVOLUTION, DELTA_A_LOG, DELTA_DT_BIAS, DELTA_NORM, DELTA_OUT,
-    QUERY, KEY, VALUE, QUERY_NORM, KEY_NORM, ATTENTION_OUT,
-    MLP_NORM, GATE, UP, DOWN,
-    N_ROLES
+    BA, PROJECT, OUT, GATE_UP, DOWN, N_PRODUCTS,
+    MIXER_NORM = N_PRODUCTS, MLP_NORM, QUERY_NORM, KEY_NORM, CONVOLUTION, A_LOG, DT_BIAS, GATED_NORM, N_ROLES
 } Role;
 // clang-format on
 
 // What a layer's forward pass leaves for its backward pass. A buffer that the layer does not keep is shared with the
 // other layers, and is filled again when its turn comes.
 typedef struct {
-    floatX *input;      // (T, C) the residual stream before the mixer
-    floatX *middle;     // (T, C) and before the MLP
-    floatX *projected;  // the mixer's input after its large product: qkvz, or q, gate, k and v
-    floatX *prepared;   // what the mixing reads: qkv after the convolution, or q and k after RoPE
-    Operand mixed;      // the output of the delta rule or of attention
-    floatX *gate_up;    // (T, 2F)
-    floatX *ba;         // the delta rule's gates, before
-    float *beta, *g;    // and after their activations
+    floatX *input;          // (T, C) the residual stream before the mixer
+    floatX *middle;         // (T, C) and before the MLP
+    floatX *projected;      // the mixer's input after its large product: q, k, v and z, or q, gate, k and v
+    floatX *prepared;       // what the mixing reads: q, k and v after the convolution, or q and k after RoPE
+    Operand mixed;          // the output of the delta rule or of attention
+    Operand gate_up;        // (T, 2F), and later its gradient
+    Operand gate_up_saved;  // the same buffer, or with --fp8 a copy of half the size
+    floatX *ba;             // the delta rule's gates, before
+    float *beta, *g;        // and after their activations
     void *delta_saved;
-    float *log_sums;  // of attention's softmax
+    float *log_sums;                     // of attention's softmax
+    floatX *adapter_hidden[N_PRODUCTS];  // see Adapter
 } Activations;
 
 typedef struct {
     bool is_attention;
     int unit;
-    int parameter[N_ROLES];  // in the table; -1 for what this layer lacks
+    int first[N_ROLES], count[N_ROLES];  // its parameters in the table
     Keep keep;
     Activations saved;
 } Layer;
@@ -75,9 +76,11 @@ typedef struct {
     floatX *d_mixed, *d_prepared;
     float *d_b, *d_g, *attention_scratch;
     void *delta_scratch;
+    floatX *adapter_d_hidden[N_PRODUCTS];
+    LinearScratch linear;
 
     floatX *final_sum;  // (T, C) the stream after the last layer
-    floatX *selected;   // (T, C) its supervised rows, normed; then their gradient
+    floatX *selected;   // (T, C) its supervised rows, normed
     Operand logits;     // (HEAD_CHUNK_ROWS, V)
 } Scratch;
 
@@ -91,12 +94,15 @@ typedef struct {
 
 typedef struct {
     Config config;
+    bool fp8;
     ParameterTable table;
     Layer layers[MAX_LAYERS];
     int embedding, final_norm, head;  // in the table; a tied head is the embedding
+    Adapters adapters;
 
     Arena arena;
-    Shards shards;
+    Shards shards, adapter_shards;
+    Shards *trained;  // one of those two
     Scratch scratch;
     float *rope;
     double *loss_sum;
@@ -118,45 +124,52 @@ static void declare_layer(Model *model, int l) {
         bool present;
         const char *name;
         int shape[MAX_PARAMETER_DIMS];
-    } rows[N_ROLES] = {
+    } rows[] = {
         {MIXER_NORM, true, "input_layernorm.weight", {C}},
-        {DELTA_QKV, delta, "linear_attn.in_proj_qkv.weight", {qkv, C}},
-        {DELTA_Z, delta, "linear_attn.in_proj_z.weight", {values, C}},
-        {DELTA_B, delta, "linear_attn.in_proj_b.weight", {gates, C}},
-        {DELTA_A, delta, "linear_attn.in_proj_a.weight", {gates, C}},
-        {DELTA_CONVOLUTION, delta, "linear_attn.conv1d.weight", {qkv, 1, CONVOLUTION_WIDTH}},
-        {DELTA_A_LOG, delta, "linear_attn.A_log", {gates}},
-        {DELTA_DT_BIAS, delta, "linear_attn.dt_bias", {gates}},
-        {DELTA_NORM, delta, "linear_attn.norm.weight", {c->delta.head_size}},
-        {DELTA_OUT, delta, "linear_attn.out_proj.weight", {C, values}},
-        {QUERY, attention, "self_attn.q_proj.weight", {queries, C}},
-        {KEY, attention, "self_attn.k_proj.weight", {keys, C}},
-        {VALUE, attention, "self_attn.v_proj.weight", {keys, C}},
+        {BA, delta, "linear_attn.in_proj_b.weight", {gates, C}},
+        {BA, delta, "linear_attn.in_proj_a.weight", {gates, C}},
+        {PROJECT, delta, "linear_attn.in_proj_qkv.weight", {qkv, C}},
+        {PROJECT, delta, "linear_attn.in_proj_z.weight", {values, C}},
+        {CONVOLUTION, delta, "linear_attn.conv1d.weight", {qkv, 1, CONVOLUTION_WIDTH}},
+        {A_LOG, delta, "linear_attn.A_log", {gates}},
+        {DT_BIAS, delta, "linear_attn.dt_bias", {gates}},
+        {GATED_NORM, delta, "linear_attn.norm.weight", {c->delta.head_size}},
+        {OUT, delta, "linear_attn.out_proj.weight", {C, values}},
+        {PROJECT, attention, "self_attn.q_proj.weight", {queries, C}},
+        {PROJECT, attention, "self_attn.k_proj.weight", {keys, C}},
+        {PROJECT, attention, "self_attn.v_proj.weight", {keys, C}},
         {QUERY_NORM, attention && c->has_qk_norms, "self_attn.q_norm.weight", {head_size}},
         {KEY_NORM, attention && c->has_qk_norms, "self_attn.k_norm.weight", {head_size}},
-        {ATTENTION_OUT, attention, "self_attn.o_proj.weight", {C, attention_out_width(c->attention)}},
+        {OUT, attention, "self_attn.o_proj.weight", {C, attention_out_width(c->attention)}},
         {MLP_NORM, true, "post_attention_layernorm.weight", {C}},
-        {GATE, true, "mlp.gate_proj.weight", {F, C}},
-        {UP, true, "mlp.up_proj.weight", {F, C}},
+        {GATE_UP, true, "mlp.gate_proj.weight", {F, C}},
+        {GATE_UP, true, "mlp.up_proj.weight", {F, C}},
         {DOWN, true, "mlp.down_proj.weight", {C, F}},
     };
 
     char name[32], prefix[32];
     snprintf(name, sizeof name, "layer %d", l);
     snprintf(prefix, sizeof prefix, "layers.%d.", l);
+    ParameterTable *table = &model->table;
     Layer *layer = &model->layers[l];
     layer->is_attention = attention;
-    layer->unit = table_add_unit(&model->table, name, (c->n_layers - l) % 2);  // the last layer's is not the head's
-    for (int i = 0; i < N_ROLES; i++) {
-        layer->parameter[rows[i].role] =
-            rows[i].present ? table_add_parameter(&model->table, prefix, rows[i].name, rows[i].shape) : -1;
+    layer->unit = table_add_unit(table, name, (c->n_layers - l) % 2);  // the last layer's slot is not the head's
+    for (int i = 0; i < COUNT_OF(rows); i++) {
+        if (!rows[i].present) continue;
+        Role role = rows[i].role;
+        int p = table_add_parameter(table, prefix, rows[i].name, rows[i].shape);
+        if (layer->count[role]++ == 0) layer->first[role] = p;
+        table->parameters[p].is_adaptable = role < N_PRODUCTS;
+        // The gates are too sensitive for FP8, and their product is too small to gain from it.
+        if (model->fp8 && role < N_PRODUCTS && role != BA) table_use_fp8(table, layer->count[role] > 1);
     }
 }
 
 // The embedding and the head are the largest units. They share slot 0, so that slot 1 need only hold a layer.
-static Model *model_declare(Config config) {
-    Model *model = (Model *)allocate(1, sizeof *model);
+static void model_declare(Model *model, Config config, bool fp8) {
+    if (fp8) config_check_fp8(&config);
     model->config = config;
+    model->fp8 = fp8;
     ParameterTable *table = &model->table;
     const int vocabulary_shape[MAX_PARAMETER_DIMS] = {config.vocabulary, config.channels};
     const int norm_shape[MAX_PARAMETER_DIMS] = {config.channels};
@@ -173,97 +186,98 @@ static Model *model_declare(Config config) {
         table_add_unit(table, "the head", 0);
         model->head = table_add_parameter(table, "", "lm_head.weight", vocabulary_shape);
     }
-    return model;
+}
+
+// Either every weight is trained, or the adapters alone.
+static void model_choose_trained(Model *model, const Options *options) {
+    adapters_declare(&model->adapters, &model->table, options);
+    model->trained = model->table.frozen ? &model->adapter_shards : &model->shards;
 }
 
 static int unit_of(const Model *model, int parameter) { return model->table.parameters[parameter].unit; }
 
-// A unit while it is gathered. The forward pass has no gradient.
+// A unit while it is gathered. Gradients are NULL in the forward pass, and for what is frozen.
 typedef struct {
-    floatX *weights, *gradient;
+    UnitWeights weights;
+    floatX *gradient;
+    floatX *adapters, *adapter_gradient;
 } UnitView;
 
-// The matrices from `first` to `last`, stacked.
-static Linear linear_of(const Model *model, UnitView view, int first, int last) {
+// `count` matrices from `first` on, stacked.
+static Linear linear_of(const Model *model, UnitView view, int first, int count) {
     const Parameter *matrix = &model->table.parameters[first];
-    floatX *gradient = view.gradient ? view.gradient + matrix->offset : NULL;
-    Linear linear;
-    memset(&linear, 0, sizeof linear);
-    linear.weight = operand(view.weights + matrix->offset), linear.gradient = gradient, linear.in = (int)matrix->shape[1];
-    for (int p = first; p <= last; p++) linear.out += (int)model->table.parameters[p].shape[0];
+    Adapter adapter = adapters_join(&model->adapters, first, count, view.adapters, view.adapter_gradient);
+    Linear linear = {shard_operand(&model->shards, view.weights, matrix),
+                     NULL,
+                     adapter,
+                     0,
+                     (int)matrix->shape[1],
+                     &model->scratch.linear};
+    if (view.gradient) linear.gradient = view.gradient + matrix->offset;
+    for (int i = 0; i < count; i++) linear.out += (int)matrix[i].shape[0];
     return linear;
 }
 
-typedef struct {
-    float *weight, *gradient;
-} Vector;
-
-static Vector vector_of(const Model *model, int parameter) {
-    Vector vector = {NULL, NULL};
-    if (parameter < 0) return vector;
-    vector.weight = model->shards.state.vectors.weight + model->table.parameters[parameter].offset;
-    vector.gradient = model->shards.state.vectors.gradient + model->table.parameters[parameter].offset;
+// A small fp32 tensor with its gradient. Norms use all of the struct.
+static Norm vector_of(const Model *model, int parameter) {
+    const Vectors *vectors = &model->shards.state.vectors;
+    size_t offset = model->table.parameters[parameter].offset;
+    Norm vector = {vectors->weight + offset, vectors->gradient ? vectors->gradient + offset : NULL,
+                   model->config.norm_offset, model->config.norm_eps};
     return vector;
 }
 
-static Norm norm_of(const Model *model, int parameter) {
-    Vector vector = vector_of(model, parameter);
-    Norm norm = {vector.weight, vector.gradient, model->config.norm_offset, model->config.norm_eps};
-    return norm;
-}
-
+// By role. What the layer lacks is zeros.
 typedef struct {
-    Norm mixer_norm, mlp_norm;
-    Linear project, out, gate_up, down;
-    Norm query_norm, key_norm;  // attention
-    Linear ba;                  // and from here on, Gated DeltaNet
-    Vector convolution, a_log, dt_bias;
-    Norm gated_norm;
+    Linear linear[N_PRODUCTS];
+    Norm vector[N_ROLES];
 } LayerWeights;
 
 static LayerWeights layer_weights(const Model *model, const Layer *layer, UnitView view) {
-    const int *p = layer->parameter;
     LayerWeights w;
     memset(&w, 0, sizeof w);
-    w.mixer_norm = norm_of(model, p[MIXER_NORM]);
-    w.mlp_norm = norm_of(model, p[MLP_NORM]);
-    w.gate_up = linear_of(model, view, p[GATE], p[UP]);
-    w.down = linear_of(model, view, p[DOWN], p[DOWN]);
-    if (layer->is_attention) {
-        w.project = linear_of(model, view, p[QUERY], p[VALUE]);
-        w.out = linear_of(model, view, p[ATTENTION_OUT], p[ATTENTION_OUT]);
-        w.query_norm = norm_of(model, p[QUERY_NORM]);
-        w.key_norm = norm_of(model, p[KEY_NORM]);
-    } else {
-        w.project = linear_of(model, view, p[DELTA_QKV], p[DELTA_Z]);
-        w.ba = linear_of(model, view, p[DELTA_B], p[DELTA_A]);
-        w.out = linear_of(model, view, p[DELTA_OUT], p[DELTA_OUT]);
-        w.convolution = vector_of(model, p[DELTA_CONVOLUTION]);
-        w.a_log = vector_of(model, p[DELTA_A_LOG]);
-        w.dt_bias = vector_of(model, p[DELTA_DT_BIAS]);
-        w.gated_norm = norm_of(model, p[DELTA_NORM]);
-        w.gated_norm.offset = 0;  // the one norm whose scale is w in every family
+    for (int role = 0; role < N_PRODUCTS; role++) {
+        if (layer->count[role] > 0) w.linear[role] = linear_of(model, view, layer->first[role], layer->count[role]);
+        w.linear[role].adapter.hidden = layer->saved.adapter_hidden[role];
+        w.linear[role].adapter.d_hidden = model->scratch.adapter_d_hidden[role];
     }
+    for (int role = N_PRODUCTS; role < N_ROLES; role++) {
+        if (layer->count[role] > 0) w.vector[role] = vector_of(model, layer->first[role]);
+    }
+    w.vector[GATED_NORM].offset = 0;  // the one norm whose scale is w in every family
     return w;
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// Memory. The planner calls this with a counting arena until it has found how much the layers can keep.
+// Memory. The planner calls lay_out_model() with a counting arena until it has found how much the layers can keep.
+
+// The input of a large product. If that runs in FP8, the op that fills it has to leave its maximum too.
+static Operand take_operand(const Model *model, Arena *arena, Part part, size_t elements) {
+    Operand taken = operand(arena_take_floatx(arena, part, elements));
+    if (model->fp8) taken.maximum = arena_take_floats(arena, part, 1);
+    return taken;
+}
 
 // The buffers that one level keeps beyond the level below it.
-static void take_activations(Activations *a, Arena *arena, Part part, const Config *c, const Sizing *sizing,
-                             bool is_attention, Keep level) {
+static void take_activations(const Model *model, Layer *layer, Arena *arena, const Sizing *sizing, Keep level) {
+    const Config *c = &model->config;
     const size_t T = sizing->rows;
-    if (level == KEEP_MIXER && is_attention) {
+    const Part part = level <= layer->keep ? PART_KEPT : PART_SCRATCH;
+    Activations *a = &layer->saved;
+    if (level == KEEP_MIXER && layer->is_attention) {
         a->projected = arena_take_floatx(arena, part, T * attention_projected_width(c->attention));
-        a->mixed = operand(arena_take_floatx(arena, part, T * attention_out_width(c->attention)));
+        a->mixed = take_operand(model, arena, part, T * attention_out_width(c->attention));
         a->log_sums = arena_take_floats(arena, part, T * c->attention.heads);
     } else if (level == KEEP_MIXER) {
         a->projected = arena_take_floatx(arena, part, T * delta_qkvz_width(c->delta));
         a->ba = arena_take_floatx(arena, part, T * 2 * c->delta.value_heads);
+    } else if (level == KEEP_PRODUCTS && model->fp8) {
+        a->gate_up_saved = operand((floatX *)arena_take(arena, part, T * 2 * c->ffn));
+        a->gate_up_saved.format = FORMAT_E4M3_BLOCKS;
+        a->gate_up_saved.scale = arena_take_floats(arena, part, T * 2 * CEIL_DIV(c->ffn, E4M3_BLOCK));
     } else if (level == KEEP_PRODUCTS) {
-        a->gate_up = arena_take_floatx(arena, part, T * 2 * c->ffn);
-    } else if (is_attention) {
+        a->gate_up = a->gate_up_saved = operand(arena_take_floatx(arena, part, T * 2 * c->ffn));
+    } else if (layer->is_attention) {
         a->prepared = arena_take_floatx(arena, part, T * attention_qk_width(c->attention));
     } else {
         a->prepared = arena_take_floatx(arena, part, T * delta_qkv_width(c->delta));
@@ -274,12 +288,53 @@ static void take_activations(Activations *a, Arena *arena, Part part, const Conf
     }
 }
 
+// Scratch that either the MLP or the mixer uses, and then what their products use.
+static void take_layer_scratch(Model *model, Arena *arena, const Sizing *sizing, Operand *gate_up) {
+    const Config *c = &model->config;
+    const size_t T = sizing->rows, gates = T * c->delta.value_heads;
+    const size_t projected = MAX(delta_qkvz_width(c->delta), attention_projected_width(c->attention));
+    const size_t prepared = MAX(delta_qkv_width(c->delta), attention_qk_width(c->attention));
+    const size_t mixed = MAX(delta_value_width(c->delta), attention_out_width(c->attention));
+    Scratch *s = &model->scratch;
+
+    size_t mlp_or_mixer = arena_mark(arena, PART_SCRATCH);
+    s->hidden = take_operand(model, arena, PART_SCRATCH, T * c->ffn);
+    if (model->fp8) *gate_up = take_operand(model, arena, PART_SCRATCH, T * 2 * c->ffn);
+    size_t end_of_mlp = arena_mark(arena, PART_SCRATCH);
+    arena_move_to(arena, PART_SCRATCH, mlp_or_mixer);
+    s->gated = take_operand(model, arena, PART_SCRATCH, T * delta_value_width(c->delta));
+    s->d_projected = take_operand(model, arena, PART_SCRATCH, T * projected);
+    s->d_prepared = arena_take_floatx(arena, PART_SCRATCH, T * prepared);
+    s->d_mixed = arena_take_floatx(arena, PART_SCRATCH, T * mixed);
+    s->d_ba = operand(arena_take_floatx(arena, PART_SCRATCH, 2 * gates));
+    s->d_b = arena_take_floats(arena, PART_SCRATCH, gates);
+    s->d_g = arena_take_floats(arena, PART_SCRATCH, gates);
+    s->attention_scratch = arena_take_floats(arena, PART_SCRATCH, T * c->attention.heads);
+    s->delta_scratch = arena_take(arena, PART_SCRATCH, delta_rule_scratch_bytes(c->delta, sizing->tiles));
+    arena_move_to(arena, PART_SCRATCH, MAX(end_of_mlp, arena_mark(arena, PART_SCRATCH)));
+
+    // Every product has C on one side.
+    const size_t widest_in = MAX(MAX((size_t)c->ffn, mixed), (size_t)c->channels);
+    const size_t widest = MAX(MAX(2 * (size_t)c->ffn, projected), widest_in);
+    const size_t adapter_width = (size_t)MAX_ADAPTER_BLOCKS * model->adapters.rank;
+    for (int role = 0; role < N_PRODUCTS; role++) {
+        s->adapter_d_hidden[role] = arena_take_floatx(arena, PART_SCRATCH, T * adapter_width);
+    }
+    s->linear.block_diagonal = arena_take_floatx(arena, PART_SCRATCH, widest * adapter_width);
+    if (!model->fp8) return;
+    s->linear.by_rows = (uint8_t *)arena_take(arena, PART_SCRATCH, T * widest);
+    s->linear.by_columns = (uint8_t *)arena_take(arena, PART_SCRATCH, model->table.frozen ? 0 : T * widest);
+    s->linear.other_by_columns = (uint8_t *)arena_take(arena, PART_SCRATCH, MAX(widest * c->channels, T * widest_in));
+    s->linear.scales = arena_take_floats(arena, PART_SCRATCH, 2);
+}
+
 static void lay_out_model(void *context, Arena *arena, const Sizing *sizing) {
     Model *model = (Model *)context;
     const Config *c = &model->config;
-    const size_t T = sizing->rows, stream = T * c->channels, gates = T * c->delta.value_heads;
-    shard_lay_out(&model->shards, arena, &model->table, sizing->topology,
-                  sizing->batch > topology_ranks(&sizing->topology));
+    const size_t T = sizing->rows, stream = T * c->channels;
+    const bool accumulates = sizing->batch > topology_ranks(&sizing->topology);
+    shard_lay_out(&model->shards, arena, &model->table, sizing->topology, accumulates);
+    shard_lay_out(&model->adapter_shards, arena, &model->adapters.table, sizing->topology, accumulates);
 
     DevicePack *pack = &model->pack;
     int **indices[] = {&pack->tokens, &pack->rows_by_token, &pack->row_of_target, &pack->head_targets,
@@ -291,9 +346,9 @@ static void lay_out_model(void *context, Arena *arena, const Sizing *sizing) {
     backend_set_workspace(arena_take(arena, PART_SMALL, WORKSPACE_BYTES));
 
     Scratch *s = &model->scratch;
-    s->normed = operand(arena_take_floatx(arena, PART_SCRATCH, stream));
+    s->normed = take_operand(model, arena, PART_SCRATCH, stream);
     s->branch = arena_take_floatx(arena, PART_SCRATCH, stream);
-    s->d_residual = operand(arena_take_floatx(arena, PART_SCRATCH, stream));
+    s->d_residual = take_operand(model, arena, PART_SCRATCH, stream);
     floatX *shared_middle = arena_take_floatx(arena, PART_SCRATCH, stream);
 
     // The head runs while no layer does, so the two use the same memory from here on.
@@ -301,21 +356,9 @@ static void lay_out_model(void *context, Arena *arena, const Sizing *sizing) {
     s->final_sum = arena_take_floatx(arena, PART_SCRATCH, stream);
     s->selected = arena_take_floatx(arena, PART_SCRATCH, stream);
     s->logits = operand(arena_take_floatx(arena, PART_SCRATCH, MIN(T, HEAD_CHUNK_ROWS) * c->vocabulary));
-    arena_rewind(arena, PART_SCRATCH, head_or_layer);
-
-    int projected = MAX(delta_qkvz_width(c->delta), attention_projected_width(c->attention));
-    int prepared = MAX(delta_qkv_width(c->delta), attention_qk_width(c->attention));
-    int mixed = MAX(delta_value_width(c->delta), attention_out_width(c->attention));
-    s->hidden = operand(arena_take_floatx(arena, PART_SCRATCH, T * c->ffn));
-    s->gated = operand(arena_take_floatx(arena, PART_SCRATCH, T * delta_value_width(c->delta)));
-    s->d_projected = operand(arena_take_floatx(arena, PART_SCRATCH, T * projected));
-    s->d_prepared = arena_take_floatx(arena, PART_SCRATCH, T * prepared);
-    s->d_mixed = arena_take_floatx(arena, PART_SCRATCH, T * mixed);
-    s->d_ba = operand(arena_take_floatx(arena, PART_SCRATCH, 2 * gates));
-    s->d_b = arena_take_floats(arena, PART_SCRATCH, gates);
-    s->d_g = arena_take_floats(arena, PART_SCRATCH, gates);
-    s->attention_scratch = arena_take_floats(arena, PART_SCRATCH, T * c->attention.heads);
-    s->delta_scratch = arena_take(arena, PART_SCRATCH, delta_rule_scratch_bytes(c->delta, sizing->tiles));
+    arena_move_to(arena, PART_SCRATCH, head_or_layer);
+    Operand shared_gate_up = operand(NULL);
+    take_layer_scratch(model, arena, sizing, &shared_gate_up);
 
     // Each layer has memory of its own for what it keeps, and takes the rest from where all the others do.
     size_t shared = arena_mark(arena, PART_SCRATCH);
@@ -323,24 +366,26 @@ static void lay_out_model(void *context, Arena *arena, const Sizing *sizing) {
         Layer *layer = &model->layers[l];
         Activations *a = &layer->saved;
         layer->keep = layer_keeps(sizing, l);
-        a->input = arena_take_floatx(arena, PART_KEPT, stream);
+        if (!shard_lend_gradient(&model->shards, layer->unit, stream, &a->input)) {
+            a->input = arena_take_floatx(arena, PART_KEPT, stream);
+        }
         a->middle = layer->keep >= KEEP_MIXER ? arena_take_floatx(arena, PART_KEPT, stream) : shared_middle;
-        arena_rewind(arena, PART_SCRATCH, shared);
-        for (int level = KEEP_MIXER; level <= KEEP_ALL; level++) {
-            Part part = level <= (int)layer->keep ? PART_KEPT : PART_SCRATCH;
-            take_activations(a, arena, part, c, sizing, layer->is_attention, (Keep)level);
+        a->gate_up = shared_gate_up;
+        arena_move_to(arena, PART_SCRATCH, shared);
+        for (int level = KEEP_MIXER; level <= KEEP_ALL; level++)
+            take_activations(model, layer, arena, sizing, (Keep)level);
+        for (int role = 0; role < N_PRODUCTS; role++) {
+            int width = adapters_joined_width(&model->adapters, layer->first[role], layer->count[role]);
+            a->adapter_hidden[role] = arena_take_floatx(arena, PART_KEPT, T * width);
         }
     }
 }
 
 static void model_allocate(Model *model, const Plan *plan) {
-    const char *path = NULL;
-    const Topology *topology = &plan->sizing.topology;
-    if (topology_communicates(topology)) ranks_split(topology->shard_ranks);
-    model->arena = arena_allocate(&plan->counted, topology_communicates(topology) ? &path : NULL);
-    if (path) say("collectives: %s", path);
+    model->arena = plan_allocate(plan, model->table.frozen);
     lay_out_model(model, &model->arena, &plan->sizing);
     shard_start(&model->shards);
+    shard_start(&model->adapter_shards);
     model->host_pack = pack_create(plan->sizing.rows);
 
     float *rope = config_rope_table(&model->config, plan->sizing.rows);
@@ -349,147 +394,186 @@ static void model_allocate(Model *model, const Plan *plan) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
+// Units come and go. Each one's weights arrive while the unit before it computes, and its gradient leaves during the
+// next. A layer's adapters travel with it.
+
+static void prefetch_unit(Model *model, int unit) {
+    shard_prefetch(&model->shards, unit);
+    if (model->adapters.unit[unit] >= 0) shard_prefetch(&model->adapter_shards, model->adapters.unit[unit]);
+}
+
+static UnitView begin_unit(Model *model, int unit, bool backward) {
+    UnitView view = {shard_acquire(&model->shards, unit), NULL, NULL, NULL};
+    if (backward && !model->table.frozen) view.gradient = shard_gradient(&model->shards, unit);
+    int adapters = model->adapters.unit[unit];
+    if (adapters >= 0) view.adapters = shard_acquire(&model->adapter_shards, adapters).plain;
+    if (adapters >= 0 && backward) view.adapter_gradient = shard_gradient(&model->adapter_shards, adapters);
+    return view;
+}
+
+static void end_unit(Model *model, int unit, bool backward) {
+    shard_release(&model->shards, unit);
+    if (backward && !model->table.frozen) shard_reduce(&model->shards, unit);
+    int adapters = model->adapters.unit[unit];
+    if (adapters >= 0) shard_release(&model->adapter_shards, adapters);
+    if (adapters >= 0 && backward) shard_reduce(&model->adapter_shards, adapters);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
 // Blocks. Forward, each reads s->normed and leaves its output in s->branch. Backward, each reads s->d_residual and adds
 // its input's gradient to it.
 //
-// The input of a product is never kept. The backward op before it writes it again in passing, so each weight gradient
+// The input of a product is seldom kept. The backward op before it writes it again in passing, so each weight gradient
 // is taken just after that op.
 
 typedef struct {
+    Model *model;
     const Config *config;
-    const LayerWeights *w;
+    const Linear *linear;  // by role
+    const Norm *vector;
     const Activations *a;
     const Scratch *s;
     const PackLayout *pack;
-    const float *rope;
     int T;
+    int next_unit;  // to prefetch just ahead of a long product, which leaves the memory's bandwidth to the transfer
 } Block;
 
 // sum = x + s->branch, and s->normed is its norm. Without a `sum`, x alone is normed.
-static void add_and_norm(const Block *b, floatX *sum, const floatX *x, const Norm *norm) {
-    add_norm_forward(&b->s->normed, sum, x, sum ? b->s->branch : NULL, norm, b->T, b->config->channels);
+static void add_and_norm(const Block *b, floatX *sum, const floatX *x, Role norm) {
+    add_norm_forward(&b->s->normed, sum, x, sum ? b->s->branch : NULL, &b->vector[norm], b->T, b->config->channels);
 }
 
-static void add_and_norm_backward(const Block *b, const floatX *sum, const Norm *norm, bool normed_is_there) {
+static void add_and_norm_backward(const Block *b, const floatX *sum, Role norm, bool normed_is_there) {
     const Scratch *s = b->s;
-    add_norm_backward(&s->d_residual, normed_is_there ? NULL : &s->normed, s->branch, sum, norm, b->T,
+    add_norm_backward(&s->d_residual, normed_is_there ? NULL : &s->normed, s->branch, sum, &b->vector[norm], b->T,
                       b->config->channels, true);
 }
 
 // SwiGLU feed-forward.
 static void mlp_forward(const Block *b) {
+    const Activations *a = b->a;
     const Scratch *s = b->s;
-    linear_forward(b->a->gate_up, &s->normed, &b->w->gate_up, b->T);  // (T, C) -> (T, 2F)
-    Operand saved = operand(b->a->gate_up);
-    swiglu_forward(&s->hidden, &saved, b->a->gate_up, b->T, b->config->ffn);  // (T, F)
-    linear_forward(s->branch, &s->hidden, &b->w->down, b->T);         // (T, C)
+    linear_forward(a->gate_up.data, &s->normed, &b->linear[GATE_UP], b->T);                // (T, C) -> (T, 2F)
+    swiglu_forward(&s->hidden, &a->gate_up_saved, a->gate_up.data, b->T, b->config->ffn);  // (T, F)
+    linear_forward(s->branch, &s->hidden, &b->linear[DOWN], b->T);                         // (T, C)
 }
 
 // If `recompute`, s->normed holds the block's input.
 static void mlp_backward(const Block *b, bool recompute) {
-    const LayerWeights *w = b->w;
+    const Activations *a = b->a;
     const Scratch *s = b->s;
-    Operand d_gate_up = operand(b->a->gate_up);
-    if (recompute) linear_forward(b->a->gate_up, &s->normed, &w->gate_up, b->T);
-    linear_backward_input(s->hidden.data, &s->d_residual, &w->down, b->T, false);
-    swiglu_backward(&d_gate_up, &s->hidden, s->hidden.data, &d_gate_up, b->T, b->config->ffn);
-    linear_backward_weight(&w->down, &s->d_residual, &s->hidden, b->T, false);
-    linear_backward_input(s->branch, &d_gate_up, &w->gate_up, b->T, false);
-    add_and_norm_backward(b, b->a->middle, &w->mlp_norm, recompute);
-    linear_backward_weight(&w->gate_up, &d_gate_up, &s->normed, b->T, false);
+    if (recompute) {
+        linear_forward(a->gate_up.data, &s->normed, &b->linear[GATE_UP], b->T);
+        swiglu_forward(NULL, &a->gate_up_saved, a->gate_up.data, b->T, b->config->ffn);
+    }
+    linear_backward_input(s->hidden.data, &s->d_residual, &b->linear[DOWN], b->T, false);
+    swiglu_backward(&a->gate_up, &s->hidden, s->hidden.data, &a->gate_up_saved, b->T, b->config->ffn);
+    prefetch_unit(b->model, b->next_unit);  // until about now the link was busy with the gradient of the layer above
+    linear_backward_weight(&b->linear[DOWN], &s->d_residual, &s->hidden, b->T, false);
+    linear_backward_input(s->branch, &a->gate_up, &b->linear[GATE_UP], b->T, false);
+    add_and_norm_backward(b, a->middle, MLP_NORM, recompute);
+    linear_backward_weight(&b->linear[GATE_UP], &a->gate_up, &s->normed, b->T, false);
 }
 
 // Gated DeltaNet: a short convolution, then a recurrent state for each head that learns to map keys to values.
 static void delta_mix(const Block *b, bool for_backward) {
-    const LayerWeights *w = b->w;
     const Activations *a = b->a;
     DeltaShape shape = b->config->delta;
-    convolution_forward(a->prepared, a->projected, w->convolution.weight, shape, b->pack);
-    delta_gates_forward(a->beta, a->g, a->ba, w->a_log.weight, w->dt_bias.weight, b->T, shape.value_heads);
+    convolution_forward(a->prepared, a->projected, b->vector[CONVOLUTION].weight, shape, b->pack);
+    delta_gates_forward(a->beta, a->g, a->ba, b->vector[A_LOG].weight, b->vector[DT_BIAS].weight, b->T,
+                        shape.value_heads);
     delta_rule_forward(a->mixed.data, for_backward ? a->delta_saved : NULL, b->s->delta_scratch, a->prepared, a->beta,
                        a->g, shape, b->pack);
 }
 
 static void delta_forward(const Block *b, bool for_backward) {
-    const LayerWeights *w = b->w;
     const Activations *a = b->a;
     const Scratch *s = b->s;
-    linear_forward(a->projected, &s->normed, &w->project, b->T);
-    linear_forward(a->ba, &s->normed, &w->ba, b->T);
+    linear_forward(a->projected, &s->normed, &b->linear[PROJECT], b->T);
+    linear_forward(a->ba, &s->normed, &b->linear[BA], b->T);
     delta_mix(b, for_backward);
-    gated_norm_forward(&s->gated, a->mixed.data, a->projected, &w->gated_norm, b->config->delta, b->T);
-    linear_forward(s->branch, &s->gated, &w->out, b->T);
+    gated_norm_forward(&s->gated, a->mixed.data, a->projected, &b->vector[GATED_NORM], b->config->delta, b->T);
+    linear_forward(s->branch, &s->gated, &b->linear[OUT], b->T);
 }
 
 static void delta_backward(const Block *b, bool recompute) {
-    const LayerWeights *w = b->w;
     const Activations *a = b->a;
     const Scratch *s = b->s;
+    const Norm *convolution = &b->vector[CONVOLUTION], *a_log = &b->vector[A_LOG], *dt_bias = &b->vector[DT_BIAS];
     DeltaShape shape = b->config->delta;
     if (recompute) delta_mix(b, true);
-    linear_backward_input(s->d_mixed, &s->d_residual, &w->out, b->T, false);
-    gated_norm_backward(s->d_mixed, &s->d_projected, &s->gated, s->d_mixed, a->mixed.data, a->projected, &w->gated_norm,
-                        shape, b->T);
-    linear_backward_weight(&w->out, &s->d_residual, &s->gated, b->T, false);
+    linear_backward_input(s->d_mixed, &s->d_residual, &b->linear[OUT], b->T, false);
+    gated_norm_backward(s->d_mixed, &s->d_projected, &s->gated, s->d_mixed, a->mixed.data, a->projected,
+                        &b->vector[GATED_NORM], shape, b->T);
+    linear_backward_weight(&b->linear[OUT], &s->d_residual, &s->gated, b->T, false);
     delta_rule_backward(s->d_prepared, s->d_b, s->d_g, s->delta_scratch, s->d_mixed, a->delta_saved, a->prepared,
                         a->beta, a->g, shape, b->pack);
-    delta_gates_backward(&s->d_ba, w->a_log.gradient, w->dt_bias.gradient, s->d_b, s->d_g, a->ba, w->a_log.weight,
-                         w->dt_bias.weight, b->T, shape.value_heads);
-    convolution_backward(&s->d_projected, w->convolution.gradient, s->d_prepared, a->projected, w->convolution.weight,
+    delta_gates_backward(&s->d_ba, a_log->gradient, dt_bias->gradient, s->d_b, s->d_g, a->ba, a_log->weight,
+                         dt_bias->weight, b->T, shape.value_heads);
+    convolution_backward(&s->d_projected, convolution->gradient, s->d_prepared, a->projected, convolution->weight,
                          shape, b->pack);
-    linear_backward_input(s->branch, &s->d_ba, &w->ba, b->T, false);
-    linear_backward_input(s->branch, &s->d_projected, &w->project, b->T, true);
-    add_and_norm_backward(b, a->input, &w->mixer_norm, false);
-    linear_backward_weight(&w->ba, &s->d_ba, &s->normed, b->T, false);
-    linear_backward_weight(&w->project, &s->d_projected, &s->normed, b->T, false);
+    linear_backward_input(s->branch, &s->d_ba, &b->linear[BA], b->T, false);
+    linear_backward_input(s->branch, &s->d_projected, &b->linear[PROJECT], b->T, true);
+    add_and_norm_backward(b, a->input, MIXER_NORM, false);
+    linear_backward_weight(&b->linear[BA], &s->d_ba, &s->normed, b->T, false);
+    linear_backward_weight(&b->linear[PROJECT], &s->d_projected, &s->normed, b->T, false);
 }
 
 // Softmax attention. The relatives lack the gate, and perhaps the norms of q and k.
 static void prepare_queries_and_keys(const Block *b) {
-    qk_norm_rope_forward(b->a->prepared, b->a->projected, &b->w->query_norm, &b->w->key_norm, b->rope,
+    qk_norm_rope_forward(b->a->prepared, b->a->projected, &b->vector[QUERY_NORM], &b->vector[KEY_NORM], b->model->rope,
                          b->config->attention, b->pack);
 }
 
 static void self_attention_forward(const Block *b) {
     const Activations *a = b->a;
-    linear_forward(a->projected, &b->s->normed, &b->w->project, b->T);
+    linear_forward(a->projected, &b->s->normed, &b->linear[PROJECT], b->T);
     prepare_queries_and_keys(b);
     attention_forward(&a->mixed, a->log_sums, a->prepared, a->projected, b->config->attention, b->pack);
-    linear_forward(b->s->branch, &a->mixed, &b->w->out, b->T);
+    linear_forward(b->s->branch, &a->mixed, &b->linear[OUT], b->T);
 }
 
 static void self_attention_backward(const Block *b, bool recompute) {
-    const LayerWeights *w = b->w;
     const Activations *a = b->a;
     const Scratch *s = b->s;
     AttentionShape shape = b->config->attention;
-    linear_backward_weight(&w->out, &s->d_residual, &a->mixed, b->T, false);
-    linear_backward_input(s->d_mixed, &s->d_residual, &w->out, b->T, false);
+    linear_backward_input(s->d_mixed, &s->d_residual, &b->linear[OUT], b->T, false);
+    linear_backward_weight(&b->linear[OUT], &s->d_residual, &a->mixed, b->T, false);
     if (recompute) prepare_queries_and_keys(b);
     attention_backward(s->d_prepared, &s->d_projected, s->d_mixed, s->attention_scratch, a->mixed.data, a->log_sums,
                        a->prepared, a->projected, shape, b->pack);
-    qk_norm_rope_backward(&s->d_projected, s->d_prepared, a->projected, &w->query_norm, &w->key_norm, b->rope, shape,
-                          b->pack);
-    linear_backward_input(s->branch, &s->d_projected, &w->project, b->T, false);
-    add_and_norm_backward(b, a->input, &w->mixer_norm, false);
-    linear_backward_weight(&w->project, &s->d_projected, &s->normed, b->T, false);
+    qk_norm_rope_backward(&s->d_projected, s->d_prepared, a->projected, &b->vector[QUERY_NORM], &b->vector[KEY_NORM],
+                          b->model->rope, shape, b->pack);
+    linear_backward_input(s->branch, &s->d_projected, &b->linear[PROJECT], b->T, false);
+    add_and_norm_backward(b, a->input, MIXER_NORM, false);
+    linear_backward_weight(&b->linear[PROJECT], &s->d_projected, &s->normed, b->T, false);
 }
 
-// A layer up to the MLP's input. `below` is the stream before the MLP of the layer below, whose output is still in
-// s->branch; NULL if the layer's input is there already.
-static void mixer_forward(const Block *b, const Layer *layer, const floatX *below, bool for_backward) {
-    add_and_norm(b, below ? b->a->input : NULL, below ? below : b->a->input, &b->w->mixer_norm);
+// A layer: x += mixer(norm(x)); x += mlp(norm(x)). Each addition is made by the norm that follows it.
+static void mixer_forward(const Block *b, const Layer *layer, bool for_backward) {
     if (layer->is_attention) {
         self_attention_forward(b);
     } else {
         delta_forward(b, for_backward);
     }
-    add_and_norm(b, b->a->middle, b->a->input, &b->w->mlp_norm);
+    add_and_norm(b, b->a->middle, b->a->input, MLP_NORM);
+}
+
+// `below` is the layer before, whose MLP's output is still in s->branch; NULL if the input is there already.
+static void layer_forward(const Block *b, const Layer *layer, const Layer *below, bool training) {
+    add_and_norm(b, below ? b->a->input : NULL, below ? below->saved.middle : b->a->input, MIXER_NORM);
+    prefetch_unit(b->model, b->next_unit);
+    mixer_forward(b, layer, training && layer->keep == KEEP_ALL);
+    mlp_forward(b);
 }
 
 static void layer_backward(const Block *b, const Layer *layer) {
-    if (layer->keep == KEEP_INPUT) mixer_forward(b, layer, NULL, true);
-    if (layer->keep == KEEP_MIXER) add_and_norm(b, NULL, b->a->middle, &b->w->mlp_norm);
+    if (layer->keep == KEEP_INPUT) {
+        add_and_norm(b, NULL, b->a->input, MIXER_NORM);
+        mixer_forward(b, layer, true);
+    } else if (layer->keep == KEEP_MIXER) {
+        add_and_norm(b, NULL, b->a->middle, MLP_NORM);
+    }
     mlp_backward(b, layer->keep < KEEP_PRODUCTS);
     bool recompute_mixing = layer->keep == KEEP_MIXER || layer->keep == KEEP_PRODUCTS;
     if (layer->is_attention) {
@@ -500,12 +584,11 @@ static void layer_backward(const Block *b, const Layer *layer) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// One pack. Each unit's weights arrive while the unit before it computes, and its gradient leaves during the next.
+// One pack
 
-static void load_pack(Model *model, DataLoader *loader, int step, int index) {
+static void upload_pack(Model *model) {
     const Pack *host = &model->host_pack;
     DevicePack *pack = &model->pack;
-    dataloader_fill(&model->host_pack, loader, step, index);
     pack->layout = pack_layout_upload(pack->layout_memory, host->lengths, host->n_examples);
     pack->head_rows = host->head_rows;
     device_upload(pack->tokens, host->tokens, host->rows * sizeof(int));
@@ -515,57 +598,28 @@ static void load_pack(Model *model, DataLoader *loader, int step, int index) {
     device_upload(pack->head_targets, host->head_targets, host->head_rows * sizeof(int));
 }
 
-static UnitView begin_unit(Model *model, int unit, int next_unit, bool backward) {
-    UnitView view = {shard_acquire(&model->shards, unit), NULL};
-    shard_prefetch(&model->shards, next_unit);
-    if (backward) view.gradient = shard_gradient(&model->shards, unit);
-    return view;
-}
-
-static void end_unit(Model *model, int unit, bool backward) {
-    shard_release(&model->shards, unit);
-    if (backward) shard_reduce(&model->shards, unit);
-}
-
-static Block block_of(const Model *model, const Layer *layer, const LayerWeights *w) {
+static Block block_of(Model *model, const Layer *layer, const LayerWeights *w, int next_unit) {
     const PackLayout *pack = &model->pack.layout;
-    Block block = {&model->config, w, &layer->saved, &model->scratch, pack, model->rope, pack->rows};
+    Block block = {model,           &model->config, w->linear,  w->vector, &layer->saved,
+                   &model->scratch, pack,           pack->rows, next_unit};
     return block;
 }
 
 static void layers_forward(Model *model, bool training) {
     const int n_layers = model->config.n_layers, embedding = unit_of(model, model->embedding);
-    UnitView view = begin_unit(model, embedding, model->layers[0].unit, false);
-    select_rows(model->layers[0].saved.input, view.weights, model->pack.tokens, model->pack.layout.rows,
+    UnitView view = begin_unit(model, embedding, false);
+    prefetch_unit(model, model->layers[0].unit);
+    select_rows(model->layers[0].saved.input, view.weights.plain, model->pack.tokens, model->pack.layout.rows,
                 model->config.channels);
     end_unit(model, embedding, false);
 
     for (int l = 0; l < n_layers; l++) {
         const Layer *layer = &model->layers[l];
-        int next = l + 1 < n_layers ? layer[1].unit : unit_of(model, model->head);
-        LayerWeights w = layer_weights(model, layer, begin_unit(model, layer->unit, next, false));
-        Block b = block_of(model, layer, &w);
-        mixer_forward(&b, layer, l > 0 ? layer[-1].saved.middle : NULL, training && layer->keep == KEEP_ALL);
-        mlp_forward(&b);
+        LayerWeights w = layer_weights(model, layer, begin_unit(model, layer->unit, false));
+        Block b = block_of(model, layer, &w, l + 1 < n_layers ? layer[1].unit : unit_of(model, model->head));
+        layer_forward(&b, layer, l > 0 ? layer - 1 : NULL, training);
         end_unit(model, layer->unit, false);
     }
-}
-
-static void layers_backward(Model *model) {
-    for (int l = model->config.n_layers - 1; l >= 0; l--) {
-        const Layer *layer = &model->layers[l];
-        int next = l > 0 ? layer[-1].unit : layer->unit;  // the embedding's gradient needs no weights
-        LayerWeights w = layer_weights(model, layer, begin_unit(model, layer->unit, next, true));
-        Block b = block_of(model, layer, &w);
-        layer_backward(&b, layer);
-        end_unit(model, layer->unit, true);
-    }
-
-    const int embedding = unit_of(model, model->embedding);
-    embedding_backward(shard_gradient(&model->shards, embedding), model->scratch.d_residual.data, model->pack.tokens,
-                       model->pack.rows_by_token, model->pack.layout.rows, model->config.vocabulary,
-                       model->config.channels);
-    shard_reduce(&model->shards, embedding);
 }
 
 // Adds the pack's losses to model->loss_sum. The logits exist only for supervised rows, a chunk at a time, so in
@@ -575,11 +629,12 @@ static void head_and_loss(Model *model, bool training, float gradient_scale) {
     const DevicePack *pack = &model->pack;
     const Layer *last = &model->layers[model->config.n_layers - 1];
     const int T = pack->layout.rows, C = model->config.channels, unit = unit_of(model, model->head);
-    Norm norm = norm_of(model, model->final_norm);
+    Norm norm = vector_of(model, model->final_norm);
     add_norm_forward(&s->normed, s->final_sum, last->saved.middle, s->branch, &norm, T, C);
     select_rows(s->selected, s->normed.data, pack->row_of_target, pack->head_rows, C);
+    floatX *d_selected = s->normed.data;
 
-    Linear head = linear_of(model, begin_unit(model, unit, last->unit, training), model->head, model->head);
+    Linear head = linear_of(model, begin_unit(model, unit, training), model->head, 1);
     for (int first = 0; first < pack->head_rows; first += HEAD_CHUNK_ROWS) {
         int rows = MIN(HEAD_CHUNK_ROWS, pack->head_rows - first);
         Operand chunk = operand(s->selected + (size_t)first * C);
@@ -587,26 +642,44 @@ static void head_and_loss(Model *model, bool training, float gradient_scale) {
         cross_entropy(model->loss_sum, &s->logits, pack->head_targets + first, rows, head.out, gradient_scale,
                       training);
         if (!training) continue;
+        linear_backward_input(d_selected + (size_t)first * C, &s->logits, &head, rows, false);
         linear_backward_weight(&head, &s->logits, &chunk, rows, first > 0);
-        linear_backward_input(chunk.data, &s->logits, &head, rows, false);
+    }
+    if (training) {
+        select_rows(s->branch, d_selected, pack->target_of_row, T, C);
+        add_norm_backward(&s->d_residual, NULL, s->branch, s->final_sum, &norm, T, C, false);
     }
     end_unit(model, unit, training);
-    if (!training) return;
-    select_rows(s->branch, s->selected, pack->target_of_row, T, C);
-    add_norm_backward(&s->d_residual, NULL, s->branch, s->final_sum, &norm, T, C, false);
 }
 
-// What the maths needs for the loaded pack, without padding or recomputation: the numerator of MFU.
+// The last layer's weights are still in their slot from the forward pass.
+static void layers_backward(Model *model) {
+    for (int l = model->config.n_layers - 1; l >= 0; l--) {
+        const Layer *layer = &model->layers[l];
+        LayerWeights w = layer_weights(model, layer, begin_unit(model, layer->unit, true));
+        Block b = block_of(model, layer, &w, l > 0 ? layer[-1].unit : layer->unit);  // the embedding needs no weights
+        layer_backward(&b, layer);
+        end_unit(model, layer->unit, true);
+    }
+    if (model->table.frozen) return;
+    const int embedding = unit_of(model, model->embedding);
+    embedding_backward(shard_gradient(&model->shards, embedding), model->scratch.d_residual.data, model->pack.tokens,
+                       model->pack.rows_by_token, model->pack.layout.rows, model->config.vocabulary,
+                       model->config.channels);
+    shard_reduce(&model->shards, embedding);
+}
+
+// What the maths needs for the loaded pack, without padding, recomputation or adapters: the numerator of MFU.
 static double pack_flops(const Model *model) {
     const Config *c = &model->config;
     const Pack *pack = &model->host_pack;
-    double products = (double)pack->n_supervised * c->vocabulary * c->channels;
+    double with_weights = (double)pack->n_supervised * c->vocabulary * c->channels, mixing = 0;
     for (int l = 0; l < c->n_layers; l++) {
-        products += (double)pack->n_tokens * (double)model->table.units[model->layers[l].unit].elements;
-        products += c->is_attention[l] ? 2.0 * model->pack.layout.causal_pairs * attention_out_width(c->attention)
-                                       : 3.0 * pack->n_tokens * delta_value_width(c->delta) * c->delta.head_size;
+        with_weights += (double)pack->n_tokens * (double)model->table.units[model->layers[l].unit].elements;
+        mixing += c->is_attention[l] ? 2.0 * model->pack.layout.causal_pairs * attention_out_width(c->attention)
+                                     : 3.0 * pack->n_tokens * delta_value_width(c->delta) * c->delta.head_size;
     }
-    return 6 * products;  // a multiply and an add, in each of three directions
+    return 2 * ((model->table.frozen ? 2 : 3) * with_weights + 3 * mixing);  // a multiply and an add, each direction
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -621,200 +694,180 @@ static StepReport compute_gradient(Model *model, DataLoader *loader, int step, i
     double supervised = (double)MAX(data.supervised, 1), sums[2] = {0, 0};  // of losses and of flops
 
     watch_activity("step %d", step + 1);
-    shard_begin_step(&model->shards, loader->options.seed, step, rounds);
+    shard_begin_step(model->trained, loader->options.seed, step, rounds);
     device_zero(model->loss_sum, sizeof(double), STREAM_COMPUTE);
     for (int round = 0; round < rounds; round++) {
-        load_pack(model, loader, step, round * ranks + topology_rank(topology));  // an empty one past the last
+        dataloader_fill(&model->host_pack, loader, step, round * ranks + topology_rank(topology));  // perhaps empty
+        upload_pack(model);
         layers_forward(model, true);
         head_and_loss(model, true, (float)(1 / supervised));
         layers_backward(model);
         sums[1] += pack_flops(model);
         if (own_tokens) *own_tokens += model->host_pack.n_tokens;
     }
-    double norm = shard_finish_step(&model->shards);
+    double norm = shard_finish_step(model->trained);
     device_download(&sums[0], model->loss_sum, sizeof(double));
-    shard_sum(&model->shards, sums, COUNT_OF(sums));
+    shard_sum(model->trained, sums, COUNT_OF(sums));
 
-    StepReport report = {
-        step + 1, loader->n_steps, data.epoch + 1, sums[0] / supervised, norm, 0, data.tokens, data.supervised,
-        0,        sums[1],         false};
+    StepReport report;
+    memset(&report, 0, sizeof report);
+    report.step = step + 1, report.n_steps = loader->n_steps, report.epoch = data.epoch + 1;
+    report.tokens = data.tokens, report.supervised_tokens = data.supervised;
+    report.loss = sums[0] / supervised, report.gradient_norm = norm, report.flops = sums[1];
     return report;
+}
+
+static void forward_only(Model *model) {
+    upload_pack(model);
+    layers_forward(model, false);
+    head_and_loss(model, false, 0);
 }
 
 // The mean loss over every supervised token. The loader's steps have one pack a rank.
 static double evaluate(Model *model, DataLoader *loader) {
     watch_activity("validation");
+    progress_begin("evaluating", loader->n_steps);
     double supervised = 0, loss = 0;
     device_zero(model->loss_sum, sizeof(double), STREAM_COMPUTE);
     for (int step = 0; step < loader->n_steps; step++) {
         supervised += (double)dataloader_step(loader, step).supervised;
-        load_pack(model, loader, step, this_rank());
-        layers_forward(model, false);
-        head_and_loss(model, false, 0);
+        dataloader_fill(&model->host_pack, loader, step, this_rank());
+        forward_only(model);
+        progress_add(1);
     }
     device_download(&loss, model->loss_sum, sizeof loss);
-    shard_sum(&model->shards, &loss, 1);
+    shard_sum(model->trained, &loss, 1);
+    progress_end();
     return loss / supervised;
+}
+
+// Greedy answers to the sampler's prompts, a token a pass.
+static void sample(Model *model, Sampler *sampler) {
+    sampler_begin(sampler);
+    while (sampler_next_pack(sampler, &model->host_pack)) {
+        forward_only(model);
+        sampler_take_logits(sampler, model->scratch.logits.data, model->config.vocabulary);
+    }
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
 // The run
 
-typedef struct {
-    Dataset train_set, validation_set;
-    DataLoader train, validation;
-} Data;
-
-static void data_open(Data *data, const Options *options, int vocabulary) {
-    options_require_data(options);
-    data->train_set = dataset_open(options->data, "train");
-    data->validation_set = dataset_open(options->data, "val");
-    const Dataset *sets[] = {&data->train_set, &data->validation_set};
-    bool warned = false;
-    for (int i = 0; i < COUNT_OF(sets); i++) {
-        char *warning = this_rank() == 0 ? dataset_check_model(sets[i], options->model) : NULL;
-        if (warning && !warned) warn("%s", warning);
-        warned = warned || warning;
-        free(warning);
-        ranks_barrier();
-        dataset_verify(sets[i], vocabulary, this_rank(), rank_count());
-    }
-    ranks_barrier();
-}
-
-static void data_lay_out(Data *data, const Options *options, int steps) {
-    LoaderOptions loading = {
-        options->tokens, options->batch, options->epochs, steps, (Batching)options->batching, (uint32_t)options->seed};
-    data->train = dataloader_create(&data->train_set, loading);
-    LoaderOptions one_pass = {options->tokens, rank_count(), 1, -1, BATCHING_PACKED, (uint32_t)options->seed};
-    data->validation = dataloader_create(&data->validation_set, one_pass);
-}
-
-// Random examples, enough for `steps` steps and the packer's look-ahead, laid out.
-static void data_make_up(Data *data, const Options *options, int vocabulary, int steps) {
-    double examples_in_pack = ceil((double)options->tokens / (options->bench_length ? options->bench_length : 1000));
-    int n_examples = (int)fmin(examples_in_pack * options->batch * steps + 4 * PACKING_WINDOW, 1 << 22);
-    data->train_set = dataset_synthetic(n_examples, options->bench_length, options->tokens, vocabulary, options->seed);
-    data_lay_out(data, options, steps);
-}
-
-static void data_print(const Data *data) {
-    const DataLoader *train = &data->train;
-    say("data: %s examples, %s tokens | %s packs an epoch, %.2f%% full | %s steps of %d packs | %s validation examples",
-        with_commas(data->train_set.n_examples).text, with_commas(data->train_set.n_tokens).text,
-        with_commas(train->packs_per_epoch).text, 100 * train->fill, with_commas(train->n_steps).text,
-        train->options.batch, with_commas(data->validation_set.n_examples).text);
-}
-
-static Plan plan_model(Model *model, const Options *options, const Device *device, const Data *data) {
+static Plan plan_model(Model *model, const Options *options, const Device *device, const RunData *data) {
     const Config *c = &model->config;
     say("model: %s, %d layers of %d channels, %s parameters", c->model_type, c->n_layers, c->channels,
         with_commas(model->table.total_elements).text);
     if (!options->plan) config_check_kernels(c);
+    model_choose_trained(model, options);
     Sizing needs;
     memset(&needs, 0, sizeof needs);
-    needs.rows = MAX(data->train.max_rows, data->validation.max_rows);
-    needs.tiles = MAX(data->train.max_tiles, data->validation.max_tiles);
-    needs.batch = options->batch;
-    needs.n_layers = c->n_layers;
+    needs.rows = data->max_rows, needs.tiles = data->max_tiles;
+    needs.batch = options->batch, needs.n_layers = c->n_layers;
     Rehearsal rehearsal = {lay_out_model, model};
     Plan plan = plan_memory(options, device, needs, rehearsal);
     plan_print(&plan, options->plan);
     return plan;
 }
 
-static void train_step(Model *model, Run *run, DataLoader *loader, bool is_first) {
+static void train_step(Model *model, Run *run, const Outputs *outputs, DataLoader *loader, bool is_first) {
     const Options *options = run->options;
     double start = seconds_now();
     StepReport report = compute_gradient(model, loader, run->progress.step, NULL);
-    if (is_first && options->dump_grads) {
-        export_gradients(options->dump_grads, run->source, state_as_source(&model->shards.state));
-    }
+    if (is_first && options->dump_grads) outputs_dump_gradients(outputs, state_as_source(&model->trained->state));
     report.lr = learning_rate(&options->optimizer, report.step, report.n_steps);
     if (run_accepts_step(run, &report)) {
-        optimizer_update(&model->shards, &options->optimizer, report.lr, report.gradient_norm, run->progress.updates);
+        optimizer_update(model->trained, &options->optimizer, report.lr, report.gradient_norm, run->progress.updates);
     }
     report.seconds = seconds_now() - start;  // a GPU is still updating: that counts towards the next step
     metrics_step(&run->metrics, &report);
 }
 
-static void fine_tune(Model *model, Options *options, const Device *device, Data *data) {
-    data_open(data, options, model->config.vocabulary);
+static void fine_tune(Model *model, Options *options, const Device *device, RunData *data) {
+    // Everything is checked before anything is loaded or written.
+    run_data_open(data, options, model->config.vocabulary);
     ModelFiles source = model_files_open(options->model, &model->table);
+    PeftFiles peft = peft_open(options, &model->table);
     Run run = run_open(options, &source, data->train_set.fingerprint);
-    data_lay_out(data, options, options->steps);
-    data_print(data);
+    run_data_lay_out(data, options, options->steps);
+    run_data_print(data);
     const int first_step = run.progress.step, n_steps = data->train.n_steps;
     Plan plan = plan_model(model, options, device, data);
-    run_check(&run, n_steps);
+    State *state = &model->trained->state;
+    Outputs outputs = {options, &source, &model->adapters};
+    run_check(&run, n_steps, state->table, outputs_bytes(&outputs));
+
     model_allocate(model, &plan);
-    State *state = &model->shards.state;
-    run_start(&run, state, device->peak_flops * rank_count() / device->sharers);
+    Source start = model_files_as_source(&source);
+    if (model->table.frozen) {
+        state_load(&model->shards.state, ARRAY_WEIGHT, start);
+        start = options->lora_from ? peft_as_source(&peft) : adapters_fresh(&model->adapters);
+    }
+    run_start(&run, state, start, device->peak_flops * rank_count() / device->sharers);
+    health_start(device->bus_id);
 
     for (int step = first_step;; step++) {
-        bool is_due = step == n_steps || (step > 0 && options->eval_every > 0 && step % options->eval_every == 0);
-        if (is_due && data->validation.n_steps > 0) {
+        bool validates = step == n_steps || (step > 0 && options->eval_every > 0 && step % options->eval_every == 0);
+        if (validates && data->validation.n_steps > 0) {
             metrics_validation(&run.metrics, step, evaluate(model, &data->validation));
+        }
+        if (sampler_is_due(&data->sampler, step, n_steps)) {
+            sample(model, &data->sampler);
+            sampler_report(&data->sampler, &run.metrics, step);
         }
         if (step == n_steps) break;
         bool profiled = options->profile && step == MIN(first_step + 1, n_steps - 1);  // the first one warms up
         if (profiled) profile_start();
-        train_step(model, &run, &data->train, step == first_step);
+        train_step(model, &run, &outputs, &data->train, step == first_step);
         if (profiled) profile_print(profile_stop(), device, &model->arena);
         if (!run_goes_on(&run, state)) return;
     }
-    export_model(options->out, &source, state_as_source(state));
+    outputs_write(&outputs, state_as_source(state));
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// Instead of training: --plan, --show-pack, --bench and --self-check
+// Instead of training: --export-from, --plan, --bench and --self-check
 
-static void print_plan(Model *model, const Options *options, const Device *device, Data *data) {
+static void export_checkpoint(Model *model, Options *options) {
+    ModelFiles source = model_files_open(options->model, &model->table);
+    Checkpoint checkpoint = open_checkpoint_to_export(options, &source);
+    model_choose_trained(model, options);
+    Outputs outputs = {options, &source, &model->adapters};
+    outputs_write(&outputs, checkpoint_as_source(&checkpoint));
+}
+
+static void print_plan(Model *model, Options *options, const Device *device, RunData *data) {
+    peft_open(options, &model->table);
     bool has_data = option_given(options, "data") || dataset_exists(options->data, "train");
     if (has_data) {
-        data_open(data, options, model->config.vocabulary);
-        data_lay_out(data, options, options->steps);
-        data_print(data);
+        run_data_open(data, options, model->config.vocabulary);
+        run_data_lay_out(data, options, options->steps);
+        run_data_print(data);
     } else {
-        data_make_up(data, options, model->config.vocabulary, 8);
+        run_data_make_up(data, options, model->config.vocabulary, 8);
     }
     Plan plan = plan_model(model, options, device, data);
-    char packing[64] = "";
-    if (has_data) {
-        snprintf(packing, sizeof packing, ", \"packs\": %d, \"fill\": %.6f", data->train.packs_per_epoch,
-                 data->train.fill);
-    }
-    say("{\"peak_gib\": %.4f, \"fits\": %s%s}", plan_peak_gib(&plan), plan.fits ? "true" : "false", packing);
+    plan_print_json(&plan, has_data ? data->train.packs_per_epoch : 0, data->train.fill);
 }
 
-static void show_pack(const Model *model, Options *options, Data *data) {
-    data_open(data, options, model->config.vocabulary);
-    options->batch = 1;
-    data_lay_out(data, options, -1);
-    if (options->show_pack > data->train.n_steps) {
-        fail_input("--show-pack: expected 1 to %d, found %d.", data->train.n_steps, options->show_pack);
-    }
-    Tokenizer tokenizer = tokenizer_open(options->model);
-    Pack pack = pack_create(data->train.max_rows);
-    dataloader_fill(&pack, &data->train, options->show_pack - 1, 0);
-    if (this_rank() == 0) tokenizer_print_pack(stdout, &tokenizer, &pack, isatty(STDOUT_FILENO));
-    pack_free(&pack);
-    tokenizer_free(&tokenizer);
+static void fill_with_random_weights(Model *model, const Plan *plan, uint32_t seed) {
+    model_allocate(model, plan);
+    state_fill_random(&model->shards.state, seed);
+    state_fill_random(&model->adapter_shards.state, seed);
 }
 
-static double bench_step(Model *model, const Options *options, Data *data, int step, int64_t *own_tokens) {
+static double bench_step(Model *model, const Options *options, RunData *data, int step, int64_t *own_tokens) {
     StepReport report = compute_gradient(model, &data->train, step, own_tokens);
     if (!isfinite(report.loss + report.gradient_norm)) fail_run("the benchmark's loss or gradient is not finite.");
-    optimizer_update(&model->shards, &options->optimizer, options->optimizer.lr, report.gradient_norm, step + 1);
+    optimizer_update(model->trained, &options->optimizer, options->optimizer.lr, report.gradient_norm, step + 1);
     return report.flops;
 }
 
-static void bench(Model *model, const Options *options, const Device *device, Data *data) {
+static void bench(Model *model, Options *options, const Device *device, RunData *data) {
     const int warmup = 2, timed = options->steps > 0 ? options->steps : 5;
-    data_make_up(data, options, model->config.vocabulary, warmup + timed + 1);
+    peft_open(options, &model->table);
+    run_data_make_up(data, options, model->config.vocabulary, warmup + timed + 1);
     Plan plan = plan_model(model, options, device, data);
-    model_allocate(model, &plan);
-    state_fill_random(&model->shards.state, options->seed);
+    fill_with_random_weights(model, &plan, options->seed);
     for (int step = 0; step < warmup; step++) bench_step(model, options, data, step, NULL);
 
     device_synchronize();
@@ -835,55 +888,58 @@ static void bench(Model *model, const Options *options, const Device *device, Da
 }
 
 // All ranks take a step together. Then each takes the same step alone, and the gradients must agree.
-static void self_check(Model *model, const Options *options, const Device *device, Data *data) {
-    data_make_up(data, options, model->config.vocabulary, 2);
-    Plan plan = plan_model(model, options, device, data);
-    model_allocate(model, &plan);
+static void self_check(Model *model, Options *options, RunData *data) {
+    static Model alone;
+    Device device = device_start(options);
+    model_declare(model, self_check_config(options, &device), options->fp8);
+    run_data_make_up(data, options, model->config.vocabulary, 2);
+    Plan plan = plan_model(model, options, &device, data);
+    fill_with_random_weights(model, &plan, options->seed);
     self_check_collectives(&model->arena);
-    state_fill_random(&model->shards.state, options->seed);
     compute_gradient(model, &data->train, 0, NULL);
     profile_start();
     compute_gradient(model, &data->train, 1, NULL);
     Profile profile = profile_stop();
 
-    Model *alone = model_declare(model->config);
-    Rehearsal rehearsal = {lay_out_model, alone};
+    model_declare(&alone, model->config, options->fp8);
+    model_choose_trained(&alone, options);
+    Rehearsal rehearsal = {lay_out_model, &alone};
     Plan plan_alone = plan_for_one_rank(&plan, rehearsal);
-    model_allocate(alone, &plan_alone);
-    state_fill_random(&alone->shards.state, options->seed);
-    compute_gradient(alone, &data->train, 1, NULL);
-    self_check_gradients(&model->shards.state, &alone->shards.state);
-    self_check_print_waits(&profile, device);
+    fill_with_random_weights(&alone, &plan_alone, options->seed);
+    compute_gradient(&alone, &data->train, 1, NULL);
+    self_check_gradients(&model->shards.state, &alone.shards.state);
+    self_check_print_waits(&profile, &device);
+}
+
+static void do_as_asked(Model *model, Options *options, RunData *data) {
+    if (options->self_check) {
+        self_check(model, options, data);
+        return;
+    }
+    model_declare(model, config_read(options->model), options->fp8);
+    if (options->show_pack) {
+        run_data_show_pack(data, options, model->config.vocabulary);
+    } else if (options->export_from) {
+        export_checkpoint(model, options);
+    } else {
+        Device device = device_start(options);
+        (options->plan ? print_plan : options->bench ? bench : fine_tune)(model, options, &device, data);
+    }
 }
 
 int main(int argc, char **argv) {
     static Options options;
-    static Data data;
-    static Model *model;
+    static Model model;
+    static RunData data;
     signals_start();
     ranks_start();
     if (options_parse(&options, argc, argv)) {
         watchdog_start(options.collective_timeout);
-        if (!options.self_check) model = model_declare(config_read(options.model));
-        if (options.show_pack) {
-            show_pack(model, &options, &data);
-        } else if (options.export_from) {
-            ModelFiles source = model_files_open(options.model, &model->table);
-            export_from_checkpoint(&options, &source);
-        } else {
-            Device device = device_start(&options);
-            if (options.self_check) {
-                model = model_declare(self_check_config(&options, &device));
-                self_check(model, &options, &device, &data);
-            } else if (options.plan) {
-                print_plan(model, &options, &device, &data);
-            } else if (options.bench) {
-                bench(model, &options, &device, &data);
-            } else {
-                fine_tune(model, &options, &device, &data);
-            }
-            collectives_finalize();
-        }
+        do_as_asked(&model, &options, &data);
+        ranks_barrier();  // rank 0 ends the export alone
+        watch_on_host("the end of the collectives");
+        collectives_finalize();
+        watch_on_host(NULL);
     }
     ranks_finish();
     return 0;

@@ -14,7 +14,8 @@ typedef enum { STREAM_COMPUTE, STREAM_COLLECTIVE, N_STREAMS } Stream;
 typedef struct {
     const char *backend;  // "cuda" or "cpu"
     char name[256];
-    bool is_gpu;
+    char bus_id[32];  // a GPU's PCI address, by which NVML knows it
+    bool is_gpu, has_fp8;
     size_t memory_bytes;  // all of the device's, or of the host's
     size_t free_bytes;
     int sharers;        // ranks that use it
@@ -51,8 +52,8 @@ double event_seconds(Event *start, Event *stop);  // both timed; waits for `stop
 // Collectives. `bytes` is one rank's piece, and `in` of a gather may be this rank's piece of `out`.
 
 // Allocates the zeroed memory that collectives read and write: `bytes` of it, the same on every rank. Returns a few
-// words on the path that they will take.
-const char *collectives_init(size_t bytes, void **memory);
+// words on the path that they will take. `heavy`: they will run for much of a step, so compute should make room.
+const char *collectives_init(void **memory, size_t bytes, bool heavy);
 void collective_all_gather(void *out, const void *in, size_t bytes, Group group);
 void collective_all_to_all(void *out, const void *in, size_t bytes, Group group);
 void collectives_finalize(void);

@@ -10,18 +10,15 @@ size_t arena_bytes(const Arena *arena) {
     return bytes;
 }
 
-Arena arena_allocate(const Arena *counted, const char **collective_path) {
+size_t arena_collective_bytes(const Arena *arena) { return arena->size[PART_WEIGHTS] + arena->size[PART_SLOTS]; }
+
+Arena arena_allocate(const Arena *counted, void *collective_memory) {
     Arena arena = arena_for_counting(counted->floatx_bytes);
-    size_t collective_bytes = 0;
-    void *collective_memory = NULL;
-    if (collective_path) {
-        collective_bytes = counted->size[PART_WEIGHTS] + counted->size[PART_SLOTS];
-        *collective_path = collectives_init(collective_bytes, &collective_memory);
-    }
-    char *local_memory = device_allocate(arena_bytes(counted) - collective_bytes);
-    char *next = collective_path ? collective_memory : local_memory;
+    char *local_memory =
+        device_allocate(arena_bytes(counted) - (collective_memory ? arena_collective_bytes(counted) : 0));
+    char *next = collective_memory ? collective_memory : local_memory;
     for (int part = 0; part < N_PARTS; part++) {
-        if (collective_path && part == PART_GRADIENTS) next = local_memory;
+        if (collective_memory && part == PART_GRADIENTS) next = local_memory;
         arena.base[part] = next;
         arena.size[part] = counted->size[part];
         next += counted->size[part];
@@ -51,4 +48,4 @@ float *arena_take_floats(Arena *arena, Part part, size_t count) {
 int *arena_take_ints(Arena *arena, Part part, size_t count) { return arena_take(arena, part, count * sizeof(int)); }
 
 size_t arena_mark(const Arena *arena, Part part) { return arena->used[part]; }
-void arena_rewind(Arena *arena, Part part, size_t mark) { arena->used[part] = mark; }
+void arena_move_to(Arena *arena, Part part, size_t mark) { arena->used[part] = mark; }

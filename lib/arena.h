@@ -26,16 +26,18 @@ typedef struct {
 Arena arena_for_counting(size_t floatx_bytes);
 size_t arena_bytes(const Arena *arena);
 
-// Zeroed memory of the sizes counted. Given `collective_path`, every rank calls it, and gets that path described.
-Arena arena_allocate(const Arena *counted, const char **collective_path);
+size_t arena_collective_bytes(const Arena *arena);
+
+// Zeroed memory of the sizes counted. `collective_memory` is that of collectives_init(), or NULL where nothing travels.
+Arena arena_allocate(const Arena *counted, void *collective_memory);
 
 void *arena_take(Arena *arena, Part part, size_t bytes);  // NULL while counting
 floatX *arena_take_floatx(Arena *arena, Part part, size_t count);
 float *arena_take_floats(Arena *arena, Part part, size_t count);
 int *arena_take_ints(Arena *arena, Part part, size_t count);
 
-// Buffers taken after a rewind share memory with those taken since the mark; they must never be live together.
+// Buffers taken after moving back to a mark share memory with those taken since; they must never be live together.
 size_t arena_mark(const Arena *arena, Part part);
-void arena_rewind(Arena *arena, Part part, size_t mark);
+void arena_move_to(Arena *arena, Part part, size_t mark);
 
 END_C_LINKAGE

@@ -178,6 +178,21 @@ void config_check_kernels(const Config *config) {
     }
 }
 
+void config_check_fp8(const Config *config) {
+    const struct {
+        const char *key;
+        int size;
+    } sizes[] = {{"hidden_size", config->channels},
+                 {"intermediate_size", config->ffn},
+                 {"head_dim", config->attention.head_size},
+                 {"linear_key_head_dim", config->delta.head_size}};
+    for (int i = 0; i < COUNT_OF(sizes); i++) {
+        if (sizes[i].size % 16 == 0) continue;
+        fail_input("--fp8 needs widths that are multiples of 16, and config.json's %s is %d.", sizes[i].key,
+                   sizes[i].size);
+    }
+}
+
 // The angles are rounded to fp32 at the points where transformers rounds them: the model will be served with those.
 float *config_rope_table(const Config *config, int positions) {
     int size = config->attention.rotary_size, half = size / 2;

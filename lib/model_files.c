@@ -1,5 +1,6 @@
 #include "lib/model_files.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "lib/crc32.h"
@@ -8,20 +9,57 @@
 
 #define FINGERPRINT_VALUES 256
 
-static const StoredTensor *find_tensor(const Safetensors *files, const char *name) {
-    const char *prefixes[] = {"model.language_model.", "model.", ""};
+static const char *const prefixes[] = {"model.language_model.", "model.", ""};
+
+const StoredTensor *find_under_any_prefix(const Safetensors *files, const char *outer_prefix, const char *name) {
     const StoredTensor *tensor = NULL;
     for (int i = 0; name && !tensor && i < COUNT_OF(prefixes); i++) {
-        char *full_name = format_text("%s%s", prefixes[i], name);
+        char *full_name = format_text("%s%s%s", outer_prefix, prefixes[i], name);
         tensor = safetensors_find(files, full_name);
         free(full_name);
     }
     return tensor;
 }
 
+static const StoredTensor *find_tensor(const Safetensors *files, const char *name) {
+    return find_under_any_prefix(files, "", name);
+}
+
+bool is_float_tensor(const StoredTensor *tensor) {
+    return tensor->dtype == DTYPE_BF16 || tensor->dtype == DTYPE_F16 || tensor->dtype == DTYPE_F32;
+}
+
+void read_finite(float *out, const Safetensors *files, const StoredTensor *tensor, Range range) {
+    safetensors_read(out, files, tensor, range.first, range.count);
+    int all_finite = 1;
+    for (size_t i = 0; i < range.count; i++) all_finite &= magnitude_bits(out[i]) < bits_of_float(INFINITY);
+    if (all_finite) return;
+    fail_input("%s: %s holds a value that is not finite. The file is damaged: download it again.",
+               files->files[tensor->file].file.path, tensor->name);
+}
+
+// transformers would use a bias that we train without, and more layers would be exported as if they were trained.
+static void refuse_tensors_left_over(const ModelFiles *model) {
+    for (const StoredTensor *tensor = model->files.tensors; tensor < model->files.tensors + model->files.n_tensors;
+         tensor++) {
+        bool in_layer = false;
+        for (int i = 0; i < COUNT_OF(prefixes); i++) {
+            size_t length = strlen(prefixes[i]);
+            in_layer |=
+                strncmp(tensor->name, prefixes[i], length) == 0 && strncmp(tensor->name + length, "layers.", 7) == 0;
+        }
+        if (!in_layer && strcmp(tensor->name, "lm_head.bias") != 0) continue;
+        if (strstr(tensor->name, ".rotary_emb.") || model_files_parameter(model, tensor)) continue;
+        const char *path = model->files.files[tensor->file].file.path;
+        if (strstr(tensor->name, ".bias"))
+            fail_input("%s: %s: train_qwen does not support biases.", path, tensor->name);
+        fail_input("%s: config.json has no place for %s. The two files are not of one model.", path, tensor->name);
+    }
+}
+
 static void check_tensor(const ModelFiles *model, const StoredTensor *tensor, const Parameter *parameter) {
     const char *path = model->files.files[tensor->file].file.path;
-    if (tensor->dtype != DTYPE_BF16 && tensor->dtype != DTYPE_F16 && tensor->dtype != DTYPE_F32) {
+    if (!is_float_tensor(tensor)) {
         fail_input(
             "%s: %s: expected BF16, F16 or F32, found %s. This checkpoint is quantised; train from its BF16 release.",
             path, tensor->name, tensor->dtype_name);
@@ -32,11 +70,6 @@ static void check_tensor(const ModelFiles *model, const StoredTensor *tensor, co
                    tensor->name, shape_text(parameter->shape, parameter->n_dims).text,
                    shape_text(tensor->shape, tensor->n_dims).text);
     }
-    // transformers would add a bias that we train without.
-    int stem = (int)(strrchr(tensor->name, '.') - tensor->name);
-    char *bias = format_text("%.*s.bias", stem, tensor->name);
-    if (safetensors_find(&model->files, bias)) fail_input("%s: %s: train_qwen does not support biases.", path, bias);
-    free(bias);
 }
 
 ModelFiles model_files_open(const char *folder, const ParameterTable *table) {
@@ -54,14 +87,14 @@ ModelFiles model_files_open(const char *folder, const ParameterTable *table) {
         if (copy) check_tensor(&model, copy, parameter);
         model.tensors[p] = tensor ? tensor : copy;
     }
+    refuse_tensors_left_over(&model);
     return model;
 }
 
 static void read_weights(float *out, const void *context, const Parameter *parameter, Array array, Range range) {
     (void)array;
     const ModelFiles *model = context;
-    safetensors_read(out, &model->files, model->tensors[parameter - model->table->parameters], range.first,
-                     range.count);
+    read_finite(out, &model->files, model->tensors[parameter - model->table->parameters], range);
 }
 
 Source model_files_as_source(const ModelFiles *model) { return (Source){read_weights, model}; }

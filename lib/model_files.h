@@ -24,4 +24,9 @@ const Parameter *model_files_parameter(const ModelFiles *model, const StoredTens
 // Tells one model from another, wherever it lies: from config.json and a few values of each tensor. All ranks call it.
 uint32_t model_files_fingerprint(const ModelFiles *model);
 
+// For any file of weights. Checkpoints put one of a few prefixes between `outer_prefix` and a parameter's name.
+const StoredTensor *find_under_any_prefix(const Safetensors *files, const char *outer_prefix, const char *name);
+bool is_float_tensor(const StoredTensor *tensor);
+void read_finite(float *out, const Safetensors *files, const StoredTensor *tensor, Range range);
+
 END_C_LINKAGE

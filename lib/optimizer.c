@@ -23,7 +23,7 @@ void optimizer_update(Shards *shards, const OptimizerOptions *options, double lr
         .second_correction = (float)(1 / (1 - pow(options->beta2, update))),
     };
     const Vectors *vectors = &shards->state.vectors;
-    adamw_fp32(vectors->weight, vectors->m, vectors->v, vectors->gradient, vectors->size, step);
+    if (vectors->size > 0) adamw_fp32(vectors->weight, vectors->m, vectors->v, vectors->gradient, vectors->size, step);
 
     // In the forward pass's order, so the next step's first gathers overlap the later units' updates.
     step.decay = (float)(lr * options->weight_decay);

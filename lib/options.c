@@ -12,6 +12,7 @@
 
 #define MAX_TOKENS (1 << 20)
 #define MAX_RANKS 4096
+#define LORA_LR 2e-4
 #define ALMOST_ONE 0.9999999
 
 static const Options defaults = {
@@ -24,6 +25,8 @@ static const Options defaults = {
     .seed = 42,
     .optimizer =
         {.lr = 1e-5, .beta1 = 0.9, .beta2 = 0.95, .eps = 1e-8, .clip = 1, .schedule = SCHEDULE_COSINE, .warmup = -1},
+    .sample_prompts = 3,
+    .sample_tokens = 64,
     .keep_checkpoints = 2,
     .save_minutes = 30,
     .collective_timeout = 900,
@@ -48,7 +51,7 @@ static void declare_flags(Options *o) {
         flag_int("seed", &o->seed, 0, INT_MAX, "of the data's order and of stochastic rounding"),
 
         flag_section("AdamW"),
-        flag_double("lr", &adam->lr, 0, INFINITY, "peak learning rate"),
+        flag_default_as(flag_double("lr", &adam->lr, 0, INFINITY, "peak learning rate"), "1e-5; 2e-4 with LoRA"),
         flag_choice("schedule", SCHEDULE_CHOICES, &adam->schedule, "of the rate, after warm-up"),
         flag_default_as(flag_int("warmup", &adam->warmup, 0, INT_MAX, "steps in which the rate rises"), "3% of the steps"),
         flag_double("beta1", &adam->beta1, 0, ALMOST_ONE, "decay of the first moment"),
@@ -56,6 +59,14 @@ static void declare_flags(Options *o) {
         flag_double("eps", &adam->eps, 1e-30, INFINITY, "added to the denominator"),
         flag_double("weight-decay", &adam->weight_decay, 0, INFINITY, "on 2D tensors only"),
         flag_double("clip", &adam->clip, 0, INFINITY, "largest gradient norm; 0 is off"),
+
+        flag_section("FP8 and LoRA"),
+        flag_switch("fp8", &o->fp8, "run the layers' large products in FP8"),
+        flag_default_as(flag_int("lora-rank", &o->lora_rank, 0, MAX_LORA_RANK, "train adapters of this rank, and nothing else"), "off"),
+        flag_default_as(flag_double("lora-alpha", &o->lora_alpha, 1e-6, INFINITY, "an adapter is scaled by alpha / rank"), "2 x rank"),
+        flag_default_as(flag_text("lora-modules", "A,B", &o->lora_modules, "the modules to adapt, such as q_proj,v_proj"), "all"),
+        flag_text("lora-from", "DIR", &o->lora_from, "start from this PEFT adapter, with its rank, alpha and modules"),
+        flag_switch("no-merge", &o->no_merge, "write adapter/ only, and no merged model/"),
 
         flag_section("Evaluating, saving and stopping"),
         flag_default_as(flag_int("eval-every", &o->eval_every, 0, INT_MAX, "steps between validations"), "at the end"),
@@ -73,6 +84,9 @@ static void declare_flags(Options *o) {
         flag_switch("share-gpu", &o->share_gpu, "let several ranks use one GPU, for tests"),
 
         flag_section("Looking inside"),
+        flag_default_as(flag_int("sample-every", &o->sample_every, 0, INT_MAX, "steps between printing the model's answers"), "never"),
+        flag_int("sample-prompts", &o->sample_prompts, 1, 16, "how many answers, to the shortest validation prompts"),
+        flag_int("sample-tokens", &o->sample_tokens, 1, 4096, "the longest such answer"),
         flag_text("dump-grads", "FILE", &o->dump_grads, "write the first step's gradients, before clipping"),
         flag_switch("profile", &o->profile, "print where a step's time goes"),
 
@@ -96,6 +110,13 @@ bool option_given(const Options *options, const char *name) {
     return flag_given(options->flags, options->n_flags, name);
 }
 
+void options_set(Options *options, const char *name, const char *value) {
+    char *argument = format_text("--%s=%s", name, value), *arguments[] = {NULL, argument};
+    flags_parse(options->flags, options->n_flags, COUNT_OF(arguments), arguments);
+    options->set_texts = reallocate(options->set_texts, options->n_set_texts + 1, sizeof argument);
+    options->set_texts[options->n_set_texts++] = argument;
+}
+
 static void check_combination(const Options *o) {
     const char *modes[] = {"plan", "bench", "show-pack", "export-from", "self-check"}, *mode = NULL;
     for (int i = 0; i < COUNT_OF(modes); i++) {
@@ -113,6 +134,13 @@ static void check_combination(const Options *o) {
     if (o->bench_length > o->tokens) fail_input("--bench-length %d needs --tokens of that or more.", o->bench_length);
     if (o->link_gbs > 0 && !(o->bench && o->world > 1)) fail_input("--link-gbs goes with --bench --world N.");
     if (o->bench && o->steps == 0) fail_input("--bench needs --steps of 1 or more.");
+    const char *of_lora[] = {"lora-alpha", "lora-modules", "no-merge"};
+    for (int i = 0; i < COUNT_OF(of_lora); i++) {
+        bool may_adapt = o->lora_rank || o->lora_from || o->resume || o->export_from;  // a checkpoint brings its rank
+        if (option_given(o, of_lora[i]) && !may_adapt) fail_input("--%s goes with --lora-rank N.", of_lora[i]);
+    }
+    if (o->self_check && (o->lora_rank || o->lora_from))
+        fail_input("--self-check trains every weight. Leave LoRA's flags out.");
     int ranks = o->world ? o->world : rank_count();
     if (o->shard_ranks && ranks % o->shard_ranks != 0) {
         fail_input("--shard-ranks: expected a divisor of the rank count, %d, found %d.", ranks, o->shard_ranks);
@@ -135,6 +163,8 @@ bool options_parse(Options *options, int argc, char **argv) {
         return false;
     }
     check_combination(options);
+    if (!option_given(options, "lora-alpha")) options->lora_alpha = 2 * options->lora_rank;
+    if (!option_given(options, "lr") && (options->lora_rank || options->lora_from)) options->optimizer.lr = LORA_LR;
     if (!options->batch) options->batch = options->world ? options->world : rank_count();
     if (option_given(options, "save-every") && !option_given(options, "save-minutes")) options->save_minutes = 0;
     if (options->self_check || is_directory(options->model)) return true;
@@ -166,37 +196,55 @@ char *options_as_json(const Options *options) {
     return text;
 }
 
-static const char *const learning_flags[] = {"tokens", "batching", "seed",  "epochs", "steps",        "lr",  "schedule",
-                                             "warmup", "beta1",    "beta2", "eps",    "weight-decay", "clip"};
-#define N_ORDERING_FLAGS 3  // the first ones decide which examples a step has
+// The flags that decide what is learned.
+static const char *const learning_flags[] = {
+    "tokens", "batching", "seed",   "lora-rank", "lora-alpha", "lora-modules", "epochs",       "steps",
+    "lr",     "schedule", "warmup", "beta1",     "beta2",      "eps",          "weight-decay", "clip"};
+#define N_FIXED_FLAGS 6  // the first ones decide the packs or what is trained, and cannot change within a run
 
-static const char *value_text(const Json *options, const char *name) {
-    const Json *value = json_get(options, name);
-    return value->type == JSON_NUMBER ? value->text : json_string(value);
-}
-
-static Json *current_values(const Options *options) {
+static Json *as_values(const Options *options) {
     char *text = options_as_json(options);
     Json *values = json_parse(text, strlen(text), "the command line");
     free(text);
     return values;
 }
 
+// To be freed. A flag that is younger than the saved options had, in effect, its default.
+static char *value_text(const Json *values, const char *name) {
+    Options unchanged = defaults;
+    declare_flags(&unchanged);
+    Json *default_values = as_values(&unchanged);
+    const Json *value = json_find(json_find(values, name) ? values : default_values, name);
+    char *text = format_text("%s", !value ? "" : value->type == JSON_NUMBER ? value->text : json_string(value));
+    json_free(default_values);
+    free(unchanged.flags);
+    return text;
+}
+
 const char *options_first_difference(const Options *options, const Json *saved) {
-    Json *current = current_values(options);
+    Json *current = as_values(options);
     const char *different = NULL;
     for (int i = 0; i < COUNT_OF(learning_flags) && !different; i++) {
-        const char *name = learning_flags[i];
-        if (strcmp(value_text(current, name), value_text(saved, name)) != 0) different = name;
+        char *before = value_text(saved, learning_flags[i]), *now = value_text(current, learning_flags[i]);
+        if (strcmp(before, now) != 0) different = learning_flags[i];
+        free(before), free(now);
     }
     json_free(current);
     return different;
 }
 
-static void set_flag(Options *options, const char *name, const char *value) {
-    char *arguments[] = {NULL, format_text("--%s=%s", name, value)};
-    flags_parse(options->flags, options->n_flags, COUNT_OF(arguments), arguments);
-    free(arguments[1]);
+static void resume_flag(Options *options, const char *name, const char *before, const char *now, bool is_fixed) {
+    const char *shown = *before && *before != '-' ? before : "the default";
+    if (!option_given(options, name)) {
+        options_set(options, name, before);
+    } else if (is_fixed) {
+        fail_input(
+            "--%s: the checkpoint was made with %s, found %s. This cannot change within a run: leave the flag "
+            "out, or start a new run in another --out.",
+            name, shown, now);
+    } else {
+        warn("--%s is %s now; the checkpoint was made with %s.", name, now, shown);
+    }
 }
 
 void options_resume_from(Options *options, const Json *saved) {
@@ -207,22 +255,15 @@ void options_resume_from(Options *options, const Json *saved) {
     }
     options->batch = batch;
 
-    Json *current = current_values(options);
-    bool length_given = option_given(options, "epochs") || option_given(options, "steps");
+    Json *current = as_values(options);
+    bool epochs_given = option_given(options, "epochs");
     for (int i = 0; i < COUNT_OF(learning_flags); i++) {
-        const char *name = learning_flags[i], *before = value_text(saved, name), *now = value_text(current, name);
-        if (strcmp(before, now) == 0) continue;
-        if (!option_given(options, name)) {
-            if (!(length_given && strcmp(name, "steps") == 0)) set_flag(options, name, before);
-        } else if (i < N_ORDERING_FLAGS) {
-            fail_input(
-                "--%s: the checkpoint was made with %s, found %s. That would change the packs: leave the flag "
-                "out, or start a new run in another --out.",
-                name, before, now);
-        } else {
-            warn("--%s is %s now; the checkpoint was made with %s.", name, now,
-                 *before == '-' ? "the default" : before);
-        }
+        const char *name = learning_flags[i];
+        char *before = value_text(saved, name), *now = value_text(current, name);
+        // --epochs alone sets a new length, which the saved --steps would override.
+        bool is_replaced = strcmp(name, "steps") == 0 && epochs_given && !option_given(options, name);
+        if (strcmp(before, now) != 0 && !is_replaced) resume_flag(options, name, before, now, i < N_FIXED_FLAGS);
+        free(before), free(now);
     }
     json_free(current);
 }

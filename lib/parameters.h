@@ -21,9 +21,16 @@ typedef struct {
     int64_t shape[MAX_PARAMETER_DIMS];
     size_t elements;
     bool is_matrix;
+    bool is_adaptable;
     int unit;       // of a matrix
     size_t offset;  // in elements, within its unit or within the vectors
+    int fp8_group;  // -1 if the products read it in floatX
 } Parameter;
+
+// Matrices that one product reads in FP8, with one scale.
+typedef struct {
+    size_t offset, elements;  // within their unit
+} Fp8Group;
 
 // What is gathered and reduced as a whole: the embedding, a layer, the head.
 typedef struct {
@@ -32,19 +39,29 @@ typedef struct {
     uint64_t first_index;  // of its elements among all units'
     int slot;              // 0 or 1: units that follow one another take turns
     int uses;              // gradients that one pack gives it: 2 for a tied embedding
+    int first_fp8_group, n_fp8_groups;
 } UnitShape;
 
 typedef struct {
     Parameter *parameters;
     UnitShape *units;
-    int n_parameters, n_units;
+    Fp8Group *fp8_groups;
+    int n_parameters, n_units, n_fp8_groups;
     size_t vector_elements;  // with padding between the vectors
     uint64_t total_elements;
+    bool frozen;  // no gradients and no optimizer state
 } ParameterTable;
 
 // Both return the new entry's index. A matrix joins the newest unit; a shape ends at its first 0.
 int table_add_unit(ParameterTable *table, const char *name, int slot);
 int table_add_parameter(ParameterTable *table, const char *prefix, const char *name,
                         const int shape[MAX_PARAMETER_DIMS]);
+
+// Gives the newest matrix to FP8, with a scale of its own or with that of the one before it. A unit's floatX matrices
+// come before its FP8 ones.
+void table_use_fp8(ParameterTable *table, bool shares_scale);
+
+// The elements at a unit's start that stay in floatX.
+size_t table_plain_elements(const ParameterTable *table, int unit);
 
 END_C_LINKAGE

@@ -5,6 +5,7 @@
 
 #include "lib/ranks.h"
 #include "lib/version.h"
+#include "lib/watchdog.h"
 
 #define GIB 0x1p30
 #define RESERVED_GIB 3  // for the CUDA context, the kernels' code and NCCL
@@ -13,15 +14,21 @@
 #define MOST_RANKS_TO_SUGGEST 1024
 
 Device device_start(const Options *options) {
+    const char *products = options->fp8 ? " with FP8 products" : "";
     if (options->plan && options->gpu_gib > 0) {
         Device device = {.backend = "cuda", .is_gpu = true, .sharers = 1};
         device.memory_bytes = device.free_bytes = (size_t)(options->gpu_gib * GIB);
-        say("%s | the plan of the cuda back end, on a GPU of %g GiB, in bf16", version_text(), options->gpu_gib);
+        say("%s | the plan of the cuda back end, on a GPU of %g GiB, in bf16%s", version_text(), options->gpu_gib,
+            products);
         return device;
     }
     Device device = backend_init(rank_on_node(), ranks_on_node(), options->share_gpu);
-    say("%s | %s back end | %s | %s | %d rank%s", version_text(), device.backend, device.name, PRECISION_NAME,
-        rank_count(), rank_count() == 1 ? "" : "s");
+    say("%s | %s back end | %s | %s%s%s | %d rank%s", version_text(), device.backend, device.name, PRECISION_NAME,
+        products, options->fp8 && !device.is_gpu ? ", emulated" : "", rank_count(), rank_count() == 1 ? "" : "s");
+    if (options->fp8 && !device.has_fp8) {
+        fail_input("--fp8 needs a GPU of compute capability 8.9 or more, and the %s has no FP8. Leave the flag out.",
+                   device.name);
+    }
     return device;
 }
 
@@ -109,7 +116,8 @@ Plan plan_memory(const Options *options, const Device *device, Sizing needs, Reh
     int ranks = options->world ? options->world : rank_count();
     int group = options->shard_ranks ? options->shard_ranks : ranks_in_node(options);
     Plan plan = {0};
-    for (int shard_ranks = group; shard_ranks <= ranks; shard_ranks += group) {
+    int fewest = options->lora_rank && !options->shard_ranks ? 1 : group;  // frozen weights need not travel at all
+    for (int shard_ranks = fewest; shard_ranks <= ranks; shard_ranks += group - shard_ranks % group) {
         if (ranks % shard_ranks != 0) continue;
         needs.topology = topology_of(ranks, shard_ranks, options);
         plan = keep_what_fits(&planner, needs, options->recompute);
@@ -131,6 +139,19 @@ Plan plan_for_one_rank(const Plan *plan, Rehearsal rehearsal) {
     Sizing sizing = plan->sizing;
     sizing.topology = (Topology){.shard_ranks = 1, .replicas = 1};
     return keep_what_fits(&planner, sizing, RECOMPUTE_FULL);
+}
+
+Arena plan_allocate(const Plan *plan, bool frozen) {
+    const Topology *topology = &plan->sizing.topology;
+    void *collective_memory = NULL;
+    if (topology_communicates(topology)) {
+        ranks_split(topology->shard_ranks);
+        bool heavy = topology->shard_ranks > 1 || !frozen;
+        watch_on_host("the start of the collectives");
+        say("collectives: %s", collectives_init(&collective_memory, arena_collective_bytes(&plan->counted), heavy));
+        watch_on_host(NULL);
+    }
+    return arena_allocate(&plan->counted, collective_memory);
 }
 
 double plan_peak_gib(const Plan *plan) { return (double)arena_bytes(&plan->counted) / GIB; }
@@ -156,4 +177,11 @@ void plan_print(const Plan *plan, bool with_parts) {
         size_t bytes = plan->counted.size[part];
         say("  %-27s %8.2f GiB %18s bytes", parts[part], (double)bytes / GIB, with_commas(bytes).text);
     }
+}
+
+void plan_print_json(const Plan *plan, int packs, double fill) {
+    char *packing = format_text(", \"packs\": %d, \"fill\": %.6f", packs, fill);
+    say("{\"peak_gib\": %.4f, \"fits\": %s%s}", plan_peak_gib(plan), plan->fits ? "true" : "false",
+        packs ? packing : "");
+    free(packing);
 }

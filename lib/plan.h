@@ -49,7 +49,11 @@ Plan plan_memory(const Options *options, const Device *device, Sizing needs, Reh
 // The same packs with all the state on one rank, and little kept.
 Plan plan_for_one_rank(const Plan *plan, Rehearsal rehearsal);
 
+// Joins the ranks as planned, and allocates.
+Arena plan_allocate(const Plan *plan, bool frozen);
+
 void plan_print(const Plan *plan, bool with_parts);
+void plan_print_json(const Plan *plan, int packs, double fill);  // no packs: there is no data
 double plan_peak_gib(const Plan *plan);
 
 END_C_LINKAGE

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "kernels/profile.h"
+#include "lib/fp8_weights.h"
 #include "lib/ranks.h"
 #include "lib/watchdog.h"
 
@@ -11,22 +12,42 @@ static bool is_sharded(const Shards *shards) { return shards->state.topology.sha
 static const UnitShape *shape_of(const Shards *shards, int unit) { return &shards->state.table->units[unit]; }
 static Slot *slot_of(Shards *shards, int unit) { return &shards->slots[shape_of(shards, unit)->slot]; }
 
+static void lay_out_slot(Shards *shards, Arena *arena, int s) {
+    const ParameterTable *table = shards->state.table;
+    const size_t ranks = shards->state.topology.shard_ranks, element_bytes = arena->floatx_bytes;
+    const bool trained = !table->frozen, travels = topology_ranks(&shards->state.topology) > 1;
+    size_t weight_bytes = 0, gradient = 0, own_fp8 = 0;
+    for (int u = 0; u < table->n_units; u++) {
+        const UnitShape *unit = &table->units[u];
+        const Share *share = &shards->state.shares[u];
+        if (unit->slot != s) continue;
+        size_t fp8 = unit->n_fp8_groups > 0 ? share->size : 0;
+        if (is_sharded(shards)) weight_bytes = MAX(weight_bytes, (share->plain_size * element_bytes + fp8) * ranks);
+        if (!trained) continue;
+        own_fp8 = MAX(own_fp8, fp8);
+        if (travels) weight_bytes = MAX(weight_bytes, share->size * element_bytes * ranks);  // it receives gradients
+        if (is_sharded(shards) || shards->accumulates || unit->uses > 1) gradient = MAX(gradient, share->size * ranks);
+    }
+    shards->slots[s].weights = arena_take(arena, PART_SLOTS, weight_bytes);
+    shards->slots[s].gradient = arena_take_floatx(arena, PART_SLOTS, gradient);
+    shards->slots[s].own_fp8 = arena_take(arena, PART_SLOTS, own_fp8);
+}
+
 void shard_lay_out(Shards *shards, Arena *arena, const ParameterTable *table, Topology topology, bool accumulates) {
     state_lay_out(&shards->state, arena, table, topology);
-    bool travels = topology_ranks(&topology) > 1;
-    for (int s = 0; s < COUNT_OF(shards->slots); s++) {
-        size_t weights = 0, gradient = 0;
-        for (int u = 0; u < table->n_units; u++) {
-            if (table->units[u].slot != s) continue;
-            size_t elements = shards->state.shares[u].size * topology.shard_ranks;
-            if (travels) weights = MAX(weights, elements);
-            if (is_sharded(shards) || accumulates || table->units[u].uses > 1) gradient = MAX(gradient, elements);
-        }
-        shards->slots[s].weights = arena_take_floatx(arena, PART_SLOTS, weights);
-        shards->slots[s].gradient = arena_take_floatx(arena, PART_SLOTS, gradient);
-    }
-    shards->vector_pieces = arena_take_floats(arena, PART_SLOTS, travels ? shards->state.vectors.size : 0);
+    shards->accumulates = accumulates;
+    for (int s = 0; s < COUNT_OF(shards->slots); s++) lay_out_slot(shards, arena, s);
+    bool vectors_travel = topology_ranks(&topology) > 1 && !table->frozen;
+    shards->vector_pieces = arena_take_floats(arena, PART_SLOTS, vectors_travel ? shards->state.vectors.size : 0);
     shards->sum_squares = arena_take(arena, PART_SMALL, (table->n_units + 1) * sizeof(double));
+}
+
+bool shard_lend_gradient(const Shards *shards, int unit, size_t elements, floatX **memory) {
+    const Share *share = &shards->state.shares[unit];
+    if (!is_sharded(shards) || shards->accumulates || shards->state.table->frozen || share->size < elements)
+        return false;
+    *memory = share->gradient;
+    return true;
 }
 
 void shard_start(Shards *shards) {
@@ -73,25 +94,61 @@ static void compute_waits_for(Event *event) {
 // ---------------------------------------------------------------------------------------------------------------
 // Weights
 
-void shard_prefetch(Shards *shards, int unit) {
+static bool has_fp8(const Shards *shards, int unit) { return shape_of(shards, unit)->n_fp8_groups > 0; }
+
+// Trained weights are cast each time they are needed: that costs less than the memory for a copy would save.
+static uint8_t *own_fp8_weights(Shards *shards, int unit) {
+    State *state = &shards->state;
+    if (state->table->frozen) return state->shares[unit].frozen_fp8;
+    if (!shards->scales_are_current) fp8_measure_scales(state, 0, state->table->n_units);
+    shards->scales_are_current = true;
+    fp8_cast_share(slot_of(shards, unit)->own_fp8, state, unit);
+    return slot_of(shards, unit)->own_fp8;
+}
+
+static UnitWeights weights_in_slot(Shards *shards, int unit) {
+    floatX *plain = slot_of(shards, unit)->weights;
+    return (UnitWeights){
+        plain, (uint8_t *)(plain + shards->state.shares[unit].plain_size * shards->state.topology.shard_ranks)};
+}
+
+static void gather(Shards *shards, int unit, bool from_here_on) {
     Slot *slot = slot_of(shards, unit);
-    if (!is_sharded(shards) || slot->unit == unit || slot->in_use) return;
+    if (slot->unit == unit) return;
     const Share *share = &shards->state.shares[unit];
+    const char *name = shape_of(shards, unit)->name;
+    UnitWeights whole = weights_in_slot(shards, unit);
+    const uint8_t *fp8 = has_fp8(shards, unit) ? own_fp8_weights(shards, unit) : NULL;
+    if (from_here_on || fp8) event_record(slot->released, STREAM_COMPUTE);
     stream_wait(STREAM_COLLECTIVE, slot->released);
     stream_wait(STREAM_COLLECTIVE, shards->progress[unit].updated);
-    exchange(shards, ALL_GATHER, slot->weights, share->weight, share->size * sizeof(floatX), GROUP_SHARD,
-             shape_of(shards, unit)->name);
+    if (share->plain_size > 0) {
+        exchange(shards, ALL_GATHER, whole.plain, share->plain, share->plain_size * sizeof(floatX), GROUP_SHARD, name);
+    }
+    if (fp8) exchange(shards, ALL_GATHER, whole.fp8, fp8, share->size, GROUP_SHARD, name);
     event_record(slot->gathered, STREAM_COLLECTIVE);
     slot->unit = unit;
 }
 
-floatX *shard_acquire(Shards *shards, int unit) {
-    if (!is_sharded(shards)) return shards->state.shares[unit].weight;
-    Slot *slot = slot_of(shards, unit);
-    shard_prefetch(shards, unit);
-    compute_waits_for(slot->gathered);
-    slot->in_use = true;
-    return slot->weights;
+void shard_prefetch(Shards *shards, int unit) {
+    if (is_sharded(shards) && !slot_of(shards, unit)->in_use) gather(shards, unit, true);
+}
+
+UnitWeights shard_acquire(Shards *shards, int unit) {
+    if (!is_sharded(shards)) {
+        return (UnitWeights){shards->state.shares[unit].plain,
+                             has_fp8(shards, unit) ? own_fp8_weights(shards, unit) : NULL};
+    }
+    gather(shards, unit, false);
+    compute_waits_for(slot_of(shards, unit)->gathered);
+    slot_of(shards, unit)->in_use = true;
+    return weights_in_slot(shards, unit);
+}
+
+Operand shard_operand(const Shards *shards, UnitWeights weights, const Parameter *matrix) {
+    if (matrix->fp8_group < 0) return operand(weights.plain + matrix->offset);
+    return (Operand){(floatX *)(weights.fp8 + matrix->offset), FORMAT_E4M3,
+                     &shards->state.fp8_scales[matrix->fp8_group], NULL};
 }
 
 void shard_release(Shards *shards, int unit) {
@@ -103,6 +160,7 @@ void shard_release(Shards *shards, int unit) {
 void shard_weights_updated(Shards *shards, int unit) {
     event_record(shards->progress[unit].updated, STREAM_COMPUTE);
     slot_of(shards, unit)->unit = -1;
+    shards->scales_are_current = false;
 }
 
 // ---------------------------------------------------------------------------------------------------------------
@@ -113,7 +171,8 @@ void shard_begin_step(Shards *shards, uint32_t seed, int step, int packs) {
     shards->step_key = random_bits(random_bits(seed, 0), step);
     shards->packs = packs;
     for (int u = 0; u < shards->state.table->n_units; u++) shards->progress[u].reductions = 0;
-    device_zero(shards->state.vectors.gradient, shards->state.vectors.size * sizeof(float), STREAM_COMPUTE);
+    const Vectors *vectors = &shards->state.vectors;
+    if (vectors->size > 0) device_zero(vectors->gradient, vectors->size * sizeof(float), STREAM_COMPUTE);
 }
 
 static bool writes_in_place(const Shards *shards, int unit) {
@@ -192,10 +251,12 @@ static void sum_vector_gradients(Shards *shards, Group group) {
 double shard_finish_step(Shards *shards) {
     const Vectors *vectors = &shards->state.vectors;
     int n_units = shards->state.table->n_units;
-    sum_vector_gradients(shards, GROUP_SHARD);
-    sum_vector_gradients(shards, GROUP_REPLICA);
-    gradient_reduce_fp32(vectors->gradient, &shards->sum_squares[n_units], vectors->gradient, 1, vectors->size,
-                         STREAM_COLLECTIVE);
+    if (vectors->size > 0) {
+        sum_vector_gradients(shards, GROUP_SHARD);
+        sum_vector_gradients(shards, GROUP_REPLICA);
+        gradient_reduce_fp32(vectors->gradient, &shards->sum_squares[n_units], vectors->gradient, 1, vectors->size,
+                             STREAM_COLLECTIVE);
+    }
     event_record(shards->step_finished, STREAM_COLLECTIVE);
     compute_waits_for(shards->step_finished);
 

@@ -10,7 +10,8 @@ BEGIN_C_LINKAGE
 
 typedef struct {
     floatX *weights, *gradient;
-    int unit;  // whose current weights it holds or is being sent, or -1
+    uint8_t *own_fp8;  // this rank's share, cast for the journey
+    int unit;          // whose current weights it holds or is being sent, or -1
     bool in_use;
     Event *gathered, *released, *written, *reduced;
 } Slot;
@@ -28,15 +29,28 @@ typedef struct {
     double *sum_squares;     // (units + 1) of this rank's shares, then of the vectors
     Event *step_finished;
     uint32_t step_key;  // of stochastic rounding
-    int packs;          // that each rank runs in this step
+    bool accumulates, scales_are_current;
+    int packs;  // that each rank runs in this step
 } Shards;
 
 // `accumulates`: a rank may run several packs in a step. Lay out as often as needed, then start once.
 void shard_lay_out(Shards *shards, Arena *arena, const ParameterTable *table, Topology topology, bool accumulates);
 void shard_start(Shards *shards);
 
-void shard_prefetch(Shards *shards, int unit);  // does nothing while the unit's slot is in use
-floatX *shard_acquire(Shards *shards, int unit);
+// A sharded gradient that is written once a step, after the unit's backward pass, is idle until then. If that holds
+// and it has room for `elements`, this points `memory` at it and returns true.
+bool shard_lend_gradient(const Shards *shards, int unit, size_t elements, floatX **memory);
+
+// A matrix is at its offset in `plain` or, if it has an FP8 group, in `fp8`.
+typedef struct {
+    floatX *plain;
+    uint8_t *fp8;
+} UnitWeights;
+
+// The gather starts when the compute stream gets to this point. It does nothing while the unit's slot is in use.
+void shard_prefetch(Shards *shards, int unit);
+UnitWeights shard_acquire(Shards *shards, int unit);
+Operand shard_operand(const Shards *shards, UnitWeights weights, const Parameter *matrix);
 void shard_release(Shards *shards, int unit);
 
 // A step's gradients: for each pack and unit, overwrite the buffer that shard_gradient() gives, release, and reduce.

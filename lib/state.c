@@ -2,29 +2,47 @@
 
 #include <stdlib.h>
 
+#include "lib/fp8_weights.h"
+#include "lib/progress.h"
 #include "lib/ranks.h"
 
 #define PIECE_ALIGNMENT ((size_t)128)  // elements of whatever one rank sends to another
+
+static void lay_out_share(Share *share, Arena *arena, const ParameterTable *table, int u, Topology topology) {
+    const UnitShape *unit = &table->units[u];
+    size_t size = ROUND_UP(CEIL_DIV(unit->elements, topology.shard_ranks), PIECE_ALIGNMENT * topology.replicas);
+    size_t first = MIN(size * topology.shard_rank, unit->elements);
+    *share = (Share){size, MIN(size, unit->elements - first), .first_index = unit->first_index + first};
+    share->plain_size =
+        unit->n_fp8_groups ? MIN(size, ROUND_UP(table_plain_elements(table, u), PIECE_ALIGNMENT)) : size;
+    if (table->frozen && unit->n_fp8_groups > 0) {
+        share->plain = arena_take_floatx(arena, PART_WEIGHTS, share->plain_size);
+        share->frozen_fp8 = arena_take(arena, PART_WEIGHTS, size);
+        size_t mark = arena_mark(arena, PART_SCRATCH);
+        share->weight = arena_take_floatx(arena, PART_SCRATCH, size);
+        arena_move_to(arena, PART_SCRATCH, mark);
+        return;
+    }
+    share->weight = share->plain = arena_take_floatx(arena, PART_WEIGHTS, size);
+    if (table->frozen) return;
+    share->gradient = arena_take_floatx(arena, PART_GRADIENTS, size);
+    share->m = arena_take_floatx(arena, PART_OPTIMIZER, size);
+    share->v = arena_take_floatx(arena, PART_OPTIMIZER, size);
+    if (arena->floatx_bytes == sizeof(bf16)) share->low_bits = arena_take(arena, PART_OPTIMIZER, size);
+}
 
 void state_lay_out(State *state, Arena *arena, const ParameterTable *table, Topology topology) {
     state->table = table;
     state->topology = topology;
     state->shares = reallocate(state->shares, table->n_units, sizeof(Share));
-    for (int u = 0; u < table->n_units; u++) {
-        const UnitShape *unit = &table->units[u];
-        size_t size = ROUND_UP(CEIL_DIV(unit->elements, topology.shard_ranks), PIECE_ALIGNMENT * topology.replicas);
-        size_t first = MIN(size * topology.shard_rank, unit->elements);
-        Share *share = &state->shares[u];
-        *share = (Share){size, MIN(size, unit->elements - first), .first_index = unit->first_index + first};
-        share->weight = arena_take_floatx(arena, PART_WEIGHTS, size);
-        share->gradient = arena_take_floatx(arena, PART_GRADIENTS, size);
-        share->m = arena_take_floatx(arena, PART_OPTIMIZER, size);
-        share->v = arena_take_floatx(arena, PART_OPTIMIZER, size);
-        if (arena->floatx_bytes == sizeof(bf16)) share->low_bits = arena_take(arena, PART_OPTIMIZER, size);
-    }
+    for (int u = 0; u < table->n_units; u++) lay_out_share(&state->shares[u], arena, table, u, topology);
+    state->fp8_maxima = arena_take_floats(arena, PART_SMALL, table->n_fp8_groups);
+    state->fp8_scales = arena_take_floats(arena, PART_SMALL, table->n_fp8_groups);
+
     Vectors *vectors = &state->vectors;
-    vectors->size = ROUND_UP(table->vector_elements, PIECE_ALIGNMENT * topology_ranks(&topology));
+    *vectors = (Vectors){.size = ROUND_UP(table->vector_elements, PIECE_ALIGNMENT * topology_ranks(&topology))};
     vectors->weight = arena_take_floats(arena, PART_WEIGHTS, vectors->size);
+    if (table->frozen) return;
     vectors->gradient = arena_take_floats(arena, PART_SLOTS, vectors->size);  // it travels whole
     vectors->m = arena_take_floats(arena, PART_OPTIMIZER, vectors->size);
     vectors->v = arena_take_floats(arena, PART_OPTIMIZER, vectors->size);
@@ -79,7 +97,7 @@ void state_write(State *state, const Parameter *parameter, Array array, Range ra
     int8_t *low_bits = (int8_t *)(values + range.count);
     for (size_t i = 0; i < range.count; i++) master_split(&values[i], &low_bits[i], in[i], 128);
     device_upload(device, values, range.count * sizeof *values);
-    if (array == ARRAY_WEIGHT) {
+    if (array == ARRAY_WEIGHT && !state->table->frozen) {
         device_upload(state_address(state, parameter, ARRAY_LOW_BITS, range.first), low_bits, range.count);
     }
     free(values);
@@ -95,12 +113,20 @@ static void load_parameter(State *state, const Parameter *parameter, Array array
 }
 
 void state_load(State *state, Array array, Source source) {
+    progress_begin(array == ARRAY_WEIGHT ? "loading weights" : "loading moments", (double)state->table->total_elements);
     float *buffer = allocate(STREAM_ELEMENTS, sizeof *buffer);
     for (int p = 0; p < state->table->n_parameters; p++) {
-        load_parameter(state, &state->table->parameters[p], array, source, buffer);
+        const Parameter *parameter = &state->table->parameters[p];
+        load_parameter(state, parameter, array, source, buffer);
+        progress_add((double)parameter->elements);
+        if (parameter->is_matrix &&
+            parameter->offset + parameter->elements == state->table->units[parameter->unit].elements) {
+            fp8_unit_loaded(state, parameter->unit);
+        }
     }
     free(buffer);
     device_synchronize();
+    progress_end();
 }
 
 static void collect_on_first_rank(float *out, const void *context, const Parameter *parameter, Array array,
@@ -129,6 +155,7 @@ void state_fill_random(State *state, uint32_t seed) {
     for (int u = 0; u < state->table->n_units; u++) {
         const Share *share = &state->shares[u];
         fill_random(share->weight, share->count, 0.035f, (Noise){seed, share->first_index});  // deviation 0.02
+        fp8_unit_loaded(state, u);
     }
     float *buffer = allocate(STREAM_ELEMENTS, sizeof *buffer);
     for (int p = 0; p < state->table->n_parameters; p++) {

@@ -24,6 +24,11 @@ typedef struct {
     uint64_t first_index;
     floatX *weight, *gradient, *m, *v;
     int8_t *low_bits;  // of the master weights; NULL in fp32
+
+    // What the products read. Gathering the first plain_size elements of every share gives the unit's floatX matrices.
+    floatX *plain;
+    size_t plain_size;
+    uint8_t *frozen_fp8;  // (size) frozen FP8 weights are held in no other form: `weight` lasts only while they load
 } Share;
 
 typedef struct {
@@ -36,6 +41,7 @@ typedef struct {
     Topology topology;
     Share *shares;  // (units)
     Vectors vectors;
+    float *fp8_maxima, *fp8_scales;  // (FP8 groups) over all ranks
 } State;
 
 // `state` starts as zeros, and may be laid out again.

@@ -19,7 +19,7 @@ Device backend_init(int local_rank, int local_ranks, bool share_gpu) {
         int share_of_cores = (int)sysconf(_SC_NPROCESSORS_ONLN) / local_ranks;
         omp_set_num_threads(MAX(1, MIN(omp_get_num_procs(), share_of_cores)));
     }
-    Device device = {.backend = "cpu", .memory_bytes = host_bytes(), .sharers = local_ranks};
+    Device device = {.backend = "cpu", .has_fp8 = true, .memory_bytes = host_bytes(), .sharers = local_ranks};
     device.free_bytes = device.memory_bytes;
     int threads = omp_get_max_threads();
     snprintf(device.name, sizeof device.name, "%s cores, %d thread%s a rank", openblas_get_corename(), threads,

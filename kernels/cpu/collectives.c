@@ -3,7 +3,8 @@
 
 #include "kernels/cpu/common.h"
 
-const char *collectives_init(size_t bytes, void **memory) {
+const char *collectives_init(void **memory, size_t bytes, bool heavy) {
+    (void)heavy;
     *memory = device_allocate(bytes);
     return "MPI";
 }

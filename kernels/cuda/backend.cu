@@ -72,7 +72,9 @@ Device backend_init(int local_rank, int local_ranks, bool share_gpu) {
     Device device = {};
     device.backend = "cuda";
     snprintf(device.name, sizeof device.name, "%s", properties.name);
+    CUDA_CHECK(cudaDeviceGetPCIBusId(device.bus_id, sizeof device.bus_id, gpu_index));
     device.is_gpu = true;
+    device.has_fp8 = 10 * properties.major + properties.minor >= 89;
     CUDA_CHECK(cudaMemGetInfo(&device.free_bytes, &device.memory_bytes));
     device.sharers = CEIL_DIV(local_ranks, count);
     device.peak_flops = data_sheet_flops(properties.name);

@@ -142,7 +142,7 @@ static void *try_copy_engines(size_t bytes) {
 static void *try_copy_engines(size_t) { return nullptr; }
 #endif
 
-const char *collectives_init(size_t bytes, void **memory) {
+const char *collectives_init(void **memory, size_t bytes, bool heavy) {
     bool sharded = group_size(GROUP_SHARD) > 1, replicated = group_size(GROUP_REPLICA) > 1;
     *memory = sharded ? try_copy_engines(bytes) : nullptr;
     bool copy_engines = *memory != nullptr;
@@ -151,7 +151,7 @@ const char *collectives_init(size_t bytes, void **memory) {
         *memory = device_allocate(bytes);
     }
     if (replicated) communicators[GROUP_REPLICA] = connect(GROUP_REPLICA, false);
-    if (replicated || !copy_engines) leave_sms_to_collectives(NCCL_SMS);
+    if (heavy && (replicated || !copy_engines)) leave_sms_to_collectives(NCCL_SMS);
 
     static char description[128];
     int version = 0;
