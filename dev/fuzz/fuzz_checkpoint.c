@@ -2,8 +2,14 @@
 #include "dev/fuzz/harness.h"
 #include "lib/checkpoint.h"
 #include "lib/crc32.h"
+#include "lib/progress.h"
 
 #define ELEMENTS 8
+
+// The real progress bar needs ranks.
+void progress_begin(const char *task, double total) { (void)task, (void)total; }
+void progress_add(double done) { (void)done; }
+void progress_end(void) {}
 
 // An @ at the manifest's start becomes its checksum line. The others become, in turn, the first rank file's size and
 // checksum, then the second's. The result is to be freed.

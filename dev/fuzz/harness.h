@@ -5,7 +5,6 @@
 #pragma once
 
 #include <fcntl.h>
-#include <sanitizer/allocator_interface.h>
 #include <setjmp.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -16,6 +15,11 @@
 
 #include "lib/error.h"
 #include "lib/files.h"
+
+// From sanitizer/allocator_interface.h, which only clang's runtime package has.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+int __sanitizer_install_malloc_and_free_hooks(void (*on_malloc)(const volatile void *, size_t),
+                                              void (*on_free)(const volatile void *));
 
 static void fuzz(char *data, size_t bytes);  // may change `data`
 

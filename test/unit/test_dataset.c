@@ -12,9 +12,10 @@ typedef struct {
 } SmallShard;
 
 static SmallShard small_shard(uint32_t first_token) {
-    return (SmallShard){{.magic = "QWENSHRD", .version = 1, .n_examples = 2, .n_tokens = 6},
-                        {first_token, 2 | TARGET, 3 | TARGET, 4, 70000 | TARGET, 6 | TARGET},
-                        {2, 4}};
+    return (SmallShard){
+        {.magic = {'Q', 'W', 'E', 'N', 'S', 'H', 'R', 'D'}, .version = 1, .n_examples = 2, .n_tokens = 6},
+        {first_token, 2 | TARGET, 3 | TARGET, 4, 70000 | TARGET, 6 | TARGET},
+        {2, 4}};
 }
 
 static void write_shard(const char *path, SmallShard shard) {
