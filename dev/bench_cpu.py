@@ -47,7 +47,7 @@ def pytorch_steps(options: argparse.Namespace, rows: Sequence[Row]) -> Steps:
     for _ in range(options.steps):
         start, total = time.perf_counter(), 0.0
         optimizer.zero_grad()
-        for loss in reference.row_losses(model, rows):
+        for loss in reference.row_losses(model, rows, softmax=torch.float32):
             torch.autograd.backward(loss)
             total += loss.item()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)

@@ -36,15 +36,18 @@ def load_model(folder: Path, dtype: torch.dtype = torch.float32, device: str = "
     return model
 
 
-def row_losses(model: Any, rows: Sequence[Row]) -> Iterator[torch.Tensor]:
-    """Each conversation's part of the mean loss over all supervised tokens."""
+def row_losses(model: Any, rows: Sequence[Row], softmax: torch.dtype = torch.float64) -> Iterator[torch.Tensor]:
+    """Each conversation's part of the mean loss over all supervised tokens.
+
+    In fp32, PyTorch's softmax drops the smallest terms of a real vocabulary, and its loss is over 1e-5 too low.
+    """
     n_targets = count_targets(rows)
     for row in rows:
         ids, labels = (torch.tensor(row[key], device=model.device) for key in ("input_ids", "labels"))
         (supervised,) = torch.nonzero(labels[1:] != NO_LOSS, as_tuple=True)
         if len(supervised) > 0:
             logits = model(input_ids=ids[None], use_cache=False, logits_to_keep=supervised).logits[0]
-            losses = torch.nn.functional.cross_entropy(logits.float(), labels[1:][supervised], reduction="none")
+            losses = torch.nn.functional.cross_entropy(logits.to(softmax), labels[1:][supervised], reduction="none")
             yield losses.double().sum() / n_targets
 
 

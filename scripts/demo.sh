@@ -21,7 +21,7 @@ fetch_model() {
     [ "$status" = 1 ] || return "$status"
     echo "$name could not be downloaded. Training a tiny Qwen3.5 with random weights instead."
     model=$work/tiny-qwen3.5
-    learning=(--lr 2e-3 --epochs 3)
+    learning=(--lr 1e-3 --epochs 2)
     rm -rf "$model"
     scripts/python.sh scripts/make_tiny_model.py "$model"
 }
@@ -52,6 +52,6 @@ export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_
 export OMPI_MCA_hwloc_base_binding_policy=none
 export PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe PRTE_MCA_hwloc_default_binding_policy=none
 mpirun -np "$ranks" ./train_qwen --model "$model" --data "$work/data" --out "$work/run" --overwrite \
-    --tokens 256 --batch 2 --eval-every 4 "${learning[@]}"
+    --tokens 256 --batch 2 --eval-every 2 "${learning[@]}"
 
 heading "Done: transformers loads the fine-tuned model from $work/run/model"

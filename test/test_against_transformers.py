@@ -7,7 +7,7 @@ import check_model
 import pytest
 import reference
 import torch
-from helpers import ROWS, SMALL, assert_tensors_close, read_tensors
+from helpers import ROWS, SMALL, assert_tensors_close, edit_json, read_tensors
 from make_tiny_model import PRESETS
 from trainer import random_rows
 
@@ -50,6 +50,16 @@ def test_every_form_of_checkpoint_matches(cpu, tiny_model, tmp_path, changes):
     model = tiny_model(**changes)
     assert check_model.check_model([cpu.program], model, ROWS[:4], tmp_path).failures() == []
     assert read_tensors(tmp_path / "gradients.safetensors").keys() <= read_tensors(model).keys()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "tied"), [("qwen3_5", False), ("qwen3", False), ("llama", False), ("llama", True)]
+)
+def test_a_pad_token_in_the_text_is_treated_as_in_transformers(cpu, model_copy, tmp_path, model_type, tied):
+    """There, looking it up gives its embedding no gradient. SmolLM2 ends each turn with it."""
+    model, pad = model_copy(PRESETS[model_type], tied=tied), ROWS[1]["input_ids"][3]
+    edit_json(model / "config.json", lambda config: config.get("text_config", config).update(pad_token_id=pad))
+    assert check_model.check_model([cpu.program], model, ROWS[:2], tmp_path).failures() == []
 
 
 def test_a_tied_head_adds_up_both_gradients_over_several_packs(cpu, tiny_model, tmp_path):
