@@ -54,19 +54,24 @@ HOST_DEVICE float e4m3_floored(float maximum) { return maximum < 1e-18f ? 1e-18f
 HOST_DEVICE float e4m3_multiplier(float maximum) { return E4M3_LARGEST / e4m3_floored(maximum); }
 HOST_DEVICE float e4m3_scale(float maximum) { return e4m3_floored(maximum) * (1 / E4M3_LARGEST); }
 
+// Without a branch, so that the CPU's loops vectorize.
+HOST_DEVICE uint32_t select_bits(int condition, uint32_t if_true, uint32_t if_false) {
+    return if_false ^ ((if_true ^ if_false) & (0u - (uint32_t)condition));
+}
+
 // To nearest, ties to even, saturating: what PTX's cvt.rn.satfinite.e4m3x2.f32 does.
 HOST_DEVICE uint8_t e4m3_nearest(float x) {
     uint32_t magnitude = magnitude_bits(x), sign = (bits_of_float(x) >> 24) & 0x80;
     uint32_t normal = ((magnitude + 0x7ffff + ((magnitude >> 20) & 1)) >> 20) - ((127 - 7) << 3);
-    uint32_t subnormal = bits_of_float(float_of_bits(magnitude) + 16384.0f) & 0xf;       // its last place is 2^-9
-    uint32_t code = magnitude < 0x3c800000 ? subnormal : normal < 0x7e ? normal : 0x7e;  // 0x3c800000 is 2^-6
-    return (uint8_t)(magnitude > 0x7f800000 ? 0x7f : sign | code);
+    uint32_t subnormal = bits_of_float(float_of_bits(magnitude) + 16384.0f) & 0xf;      // its last place is 2^-9
+    uint32_t code = select_bits(magnitude < 0x3c800000, subnormal, MIN(normal, 0x7e));  // under 2^-6
+    return (uint8_t)select_bits(magnitude > 0x7f800000, 0x7f, sign | code);
 }
 
 HOST_DEVICE float e4m3_to_float(uint8_t byte) {
-    uint32_t code = byte & 0x7f;
-    uint32_t bits = code < 8 ? bits_of_float((float)(int)code * (1.0f / 512)) : (code + ((127 - 7) << 3)) << 20;
-    return float_of_bits(code == 0x7f ? 0x7fc00000 : bits | (uint32_t)(byte & 0x80) << 24);
+    uint32_t code = byte & 0x7f, sign = (uint32_t)(byte & 0x80) << 24;
+    uint32_t subnormal = bits_of_float((float)(int)code * (1.0f / 512)), normal = (code + ((127 - 7) << 3)) << 20;
+    return float_of_bits(select_bits(code == 0x7f, 0x7fc00000, sign | select_bits(code < 8, subnormal, normal)));
 }
 
 // Counter-based noise: it depends on the key and on an element's index in the whole model, never on the rank count.

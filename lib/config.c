@@ -70,7 +70,9 @@ static int read_size(const Json *text, const char *key, int max, int multiple_of
 
 static double read_positive(const Json *object, const char *key, double fallback) {
     double value = json_double_or(object, key, fallback);
-    if (!(value > 0)) json_fail(json_get(object, key), "expected a number above 0, found %g.", value);
+    if (value < 1e-30 || value > 1e30) {  // they are used as fp32
+        json_fail(json_get(object, key), "expected a number from 1e-30 to 1e30, found %g.", value);
+    }
     return value;
 }
 
