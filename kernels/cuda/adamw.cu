@@ -1,7 +1,7 @@
 // AdamW. Every operation is rounded on its own, as on the CPU, so both back ends give the same bits.
 #include "kernels/cuda/vectors.cuh"
 
-static constexpr int THREADS = 256;
+static constexpr int THREADS = 128;
 
 static __device__ void update(float &weight, float &m, float &v, float gradient, const AdamStep &step) {
     float g = __fmul_rn(gradient, step.gradient_scale);
@@ -11,8 +11,9 @@ static __device__ void update(float &weight, float &m, float &v, float gradient,
 }
 
 template <bool WHOLE>
-static __global__ void adamw_kernel(bf16 *weight, int8_t *low_bits, bf16 *m, bf16 *v, const bf16 *gradient, size_t n,
-                                    AdamStep step, Noise noise) {
+static __global__ void __launch_bounds__(THREADS, WHOLE ? 8 : 1)
+    adamw_kernel(bf16 *weight, int8_t *low_bits, bf16 *m, bf16 *v, const bf16 *gradient, size_t n, AdamStep step,
+                 Noise noise) {
     size_t at = ((size_t)blockIdx.x * THREADS + threadIdx.x) * VECTOR, count = n - at;
     if (at >= n) return;
     auto weights = load_elements<WHOLE>(weight + at, count), gradients = load_elements<WHOLE>(gradient + at, count);

@@ -3,6 +3,8 @@
 #include "kernels/cuda/vectors.cuh"
 
 static constexpr int MAX_THREADS = 1024;
+static constexpr int BACKWARD_THREADS =
+    640;  // unless a row needs more: this many leave room for the next row in registers
 
 // Replaces each of a thread's N values by its sum over the row. The next call needs other `warp_sums`.
 template <int N>
@@ -18,7 +20,7 @@ static __device__ void sum_over_row(float (&values)[N], float (&warp_sums)[N][WA
 
 // One block a row.
 static __global__ void __launch_bounds__(MAX_THREADS)
-    add_norm_forward_kernel(bf16 *normed, bf16 *sum, const bf16 *x, const bf16 *branch, Norm norm, int width) {
+    add_norm_forward_kernel(Operand normed, bf16 *sum, const bf16 *x, const bf16 *branch, Norm norm, int width) {
     __shared__ float warp_sums[1][WARP];
     int column = threadIdx.x * VECTOR;
     size_t at = (size_t)blockIdx.x * width + column;
@@ -32,35 +34,51 @@ static __global__ void __launch_bounds__(MAX_THREADS)
     }
     float squares[] = {dot(total, total)};
     sum_over_row(squares, warp_sums);
-    if (column < width) store(normed + at, total * inverse_rms(squares[0], width, norm.eps) * load_scale(norm, column));
+    Maximum maximum;
+    if (column < width) {
+        store(normed.data + at, total * inverse_rms(squares[0], width, norm.eps) * load_scale(norm, column), maximum);
+    }
+    maximum.raise_as_block(normed.maximum);
 }
 
-// One block an SM. It strides over the rows and keeps the weight's gradient in registers.
-static __global__ void __launch_bounds__(MAX_THREADS)
-    add_norm_backward_kernel(bf16 *d_sum, bf16 *normed_again, float *partials, const bf16 *d_normed, const bf16 *sum,
-                             Norm norm, int rows, int width, bool accumulate) {
+// One block an SM. It strides over the rows, loading the next while it works on one, and keeps the weight's gradient
+// in registers.
+template <int THREADS>
+static __global__ void __launch_bounds__(THREADS, 1)
+    add_norm_backward_kernel(Operand d_sum, Operand normed_again, float *partials, const bf16 *d_normed,
+                             const bf16 *sum, Norm norm, int rows, int width, bool accumulate) {
     __shared__ float warp_sums[2][2][WARP];
     int column = threadIdx.x * VECTOR, my_rows = column < width ? rows : 0, stride = gridDim.x * blockDim.y;
     Floats scale = load_scale(norm, column < width ? column : 0), d_weight = {};
+    Maximum of_d_sum, of_normed;
+    Packed next_x = {}, next_d = {}, next_before = {};
+    auto load_row = [&](int row) {
+        size_t at = (size_t)row * width + column;
+        next_x = next_d = {};
+        if (row < my_rows) next_x = load_packed(sum + at), next_d = load_packed(d_normed + at);
+        if (row < my_rows && accumulate) next_before = load_packed(d_sum.data + at);
+    };
+    load_row(blockIdx.x * blockDim.y + threadIdx.y);
     for (int first_row = blockIdx.x * blockDim.y, turn = 0; first_row < rows; first_row += stride, turn ^= 1) {
         int row = first_row + threadIdx.y;
         size_t at = (size_t)row * width + column;
-        Packed packed_x = {}, packed_d = {}, before = {};
-        if (row < my_rows) packed_x = load_packed(sum + at), packed_d = load_packed(d_normed + at);
-        if (row < my_rows && accumulate) before = load_packed(d_sum + at);
-        Floats x = unpack(packed_x), d = unpack(packed_d);
+        Floats x = unpack(next_x), d = unpack(next_d);
+        Packed before = next_before;
+        load_row(row + stride);
         float sums[] = {dot(x, x), dot(d * scale, x)};
         sum_over_row(sums, warp_sums[turn]);
         if (row >= my_rows) continue;
 
         float inverse = inverse_rms(sums[0], width, norm.eps);
         Floats unit = x * inverse;
-        if (normed_again) store(normed_again + at, unit * scale);
+        if (normed_again.data) store(normed_again.data + at, unit * scale, of_normed);
         add_product(d_weight, d, unit);
         Floats d_x = through_norm(d * scale, unit, sums[1] * inverse * (1.0f / width), inverse);
-        store(d_sum + at, d_x + unpack(before));
+        store(d_sum.data + at, d_x + unpack(before), of_d_sum);
     }
-    store_column_totals<MAX_THREADS>(partials + (size_t)blockIdx.x * width, d_weight, width);
+    of_d_sum.raise_as_block(d_sum.maximum);
+    of_normed.raise_as_block(normed_again.maximum);
+    if (norm.gradient) store_column_totals<THREADS>(partials + (size_t)blockIdx.x * width, d_weight, width);
 }
 
 static int threads_for_row(int width) {
@@ -71,16 +89,18 @@ static int threads_for_row(int width) {
 void add_norm_forward(const Operand *normed, floatX *sum, const floatX *x, const floatX *branch, const Norm *norm,
                       int rows, int width) {
     OpScope scope("add_norm_forward", 0, (branch ? 4.0 : 2.0) * rows * width * sizeof(bf16));
-    launch(add_norm_forward_kernel, rows, threads_for_row(width), 0, normed->data, sum, x, branch, *norm, width);
+    launch(add_norm_forward_kernel, rows, threads_for_row(width), 0, to_fill(normed), sum, x, branch, *norm, width);
 }
 
 void add_norm_backward(const Operand *d_sum, const Operand *normed_again, const floatX *d_normed, const floatX *sum,
                        const Norm *norm, int rows, int width, bool accumulate) {
     OpScope scope("add_norm_backward", 0, (3.0 + accumulate + (normed_again != nullptr)) * rows * width * sizeof(bf16));
-    int row_threads = threads_for_row(width), block_rows = MAX_THREADS / row_threads;
+    int row_threads = threads_for_row(width), block_rows = MAX(BACKWARD_THREADS / row_threads, 1);
     int blocks = MIN(CEIL_DIV(rows, block_rows), usable_sms());
     float *partials = (float *)workspace((size_t)blocks * width * sizeof(float));
-    launch(add_norm_backward_kernel, blocks, dim3(row_threads, block_rows), 0, d_sum->data,
-           normed_again ? normed_again->data : nullptr, partials, d_normed, sum, *norm, rows, width, accumulate);
+    auto kernel = row_threads > BACKWARD_THREADS ? add_norm_backward_kernel<MAX_THREADS>
+                                                 : add_norm_backward_kernel<BACKWARD_THREADS>;
+    launch(kernel, blocks, dim3(row_threads, block_rows), 0, to_fill(d_sum), to_fill(normed_again), partials, d_normed,
+           sum, *norm, rows, width, accumulate);
     add_column_sums(width, {norm->gradient, partials, blocks});
 }

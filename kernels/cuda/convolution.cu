@@ -109,10 +109,11 @@ static __device__ Floats through_activation(Floats d, const Floats &sum, bool no
 }
 
 // Each row hands its gradient back to the rows that it read, so a row is complete three rows later, and a segment
-// runs one turn past its end. `partials` is (segments, qkv width, TAPS).
+// runs one turn past its end. `partials` is (segments, qkv width, TAPS), or NULL.
 static __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS_PER_SM)
-    convolution_backward_kernel(bf16 *d_qkvz, float *partials, const bf16 *d_qkv, const bf16 *qkvz, const float *weight,
-                                const int *positions, DeltaShape shape, int rows, int segment_rows) {
+    convolution_backward_kernel(Operand d_qkvz, float *partials, const bf16 *d_qkv, const bf16 *qkvz,
+                                const float *weight, const int *positions, DeltaShape shape, int rows,
+                                int segment_rows) {
     __shared__ Packed slots[2][QUEUE_ROWS][THREADS];
     int column = (blockIdx.x * THREADS + threadIdx.x) * VECTOR, width = delta_qkv_width(shape);
     if (column >= width) return;
@@ -124,7 +125,10 @@ static __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS_PER_SM)
     for (int row = begin; row < begin + QUEUE_ROWS - 1; row++) request_row(row, inputs, gradients);
     Window window(weight + column * TAPS, inputs.column, inputs.stride, begin);
     Floats d_weights[TAPS] = {}, d_inputs[TAPS] = {};
-    auto store_row = [&](int row, const Floats &d) { store(d_qkvz + (size_t)row * inputs.stride + column, d); };
+    Maximum maximum;
+    auto store_row = [&](int row, const Floats &d) {
+        store(d_qkvz.data + (size_t)row * inputs.stride + column, d, maximum);
+    };
 
     int4 next = *(const int4 *)(positions + begin);
     for (int first_row = begin; first_row < last; first_row += TAPS) {
@@ -148,6 +152,8 @@ static __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS_PER_SM)
     if (end == rows) {
         UNROLLED for (int place = 1; place < TAPS; place++) store_row(rows - TAPS + place, d_inputs[place]);
     }
+    maximum.raise(d_qkvz.maximum);
+    if (!partials) return;
     float4 *out = (float4 *)partials + (size_t)blockIdx.y * width + column;
     FOR_VECTOR(i) out[i] = {d_weights[3][i], d_weights[2][i], d_weights[1][i], d_weights[0][i]};
 }
@@ -177,8 +183,8 @@ void convolution_backward(const Operand *d_qkvz, float *d_weight, const floatX *
     OpScope scope("convolution_backward", 0, 3.0 * pack->rows * delta_qkv_width(shape) * sizeof(bf16));
     Segments segments = cut_into_segments(shape, pack->rows, BACKWARD_BLOCKS_PER_SM);
     int n_weights = delta_qkv_width(shape) * TAPS, n_segments = segments.grid.y;
-    float *partials = (float *)workspace((size_t)n_segments * n_weights * sizeof(float));
-    launch(convolution_backward_kernel, segments.grid, THREADS, 0, d_qkvz->data, partials, d_qkv, qkvz, weight,
+    float *partials = d_weight ? (float *)workspace((size_t)n_segments * n_weights * sizeof(float)) : nullptr;
+    launch(convolution_backward_kernel, segments.grid, THREADS, 0, *d_qkvz, partials, d_qkv, qkvz, weight,
            pack->positions, shape, pack->rows, segments.rows);
     add_column_sums(n_weights, {d_weight, partials, n_segments});
 }

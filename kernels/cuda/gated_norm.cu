@@ -8,10 +8,11 @@ static constexpr int BACKWARD_BLOCKS_PER_SM = 3;
 
 template <bool BACKWARD>
 static __global__ void __launch_bounds__(THREADS, BACKWARD ? BACKWARD_BLOCKS_PER_SM : 6)
-    gated_norm_kernel(bf16 *d_x, bf16 *d_qkvz, bf16 *out, float *partials, const bf16 *d_out, const bf16 *x,
+    gated_norm_kernel(bf16 *d_x, Operand d_qkvz, Operand out, float *partials, const bf16 *d_out, const bf16 *x,
                       const bf16 *qkvz, Norm norm, DeltaShape shape, int rows) {
     unsigned n_heads = rows * shape.value_heads;
     Floats scale = load_scale(norm, threadIdx.x * VECTOR), d_weight = {};
+    Maximum of_out, of_d_z;
     for (unsigned first_head = blockIdx.x * BLOCK_HEADS; first_head < n_heads; first_head += gridDim.x * BLOCK_HEADS) {
         unsigned head = first_head + threadIdx.y;
         bool exists = head < n_heads;
@@ -29,24 +30,28 @@ static __global__ void __launch_bounds__(THREADS, BACKWARD ? BACKWARD_BLOCKS_PER
             silu[i] = z[i] * s;
             slope[i] = silu_slope(z[i], s);
         }
-        if (exists && out) store(out + at, unit * scale * silu);
-        if constexpr (!BACKWARD) return;  // its grid covers every head
+        if (exists && out.data) store(out.data + at, unit * scale * silu, of_out);
+        if constexpr (!BACKWARD) break;  // its grid covers every head
 
         Floats d = unpack(packed_d), d_normed = d * silu, d_unit = d_normed * scale;
         float along = lane_sum<LANES>(dot(d_unit, unit)) / HEAD_SIZE;
         if (!exists) continue;
-        store(d_qkvz + z_at, unit * scale * d * slope);
+        store(d_qkvz.data + z_at, unit * scale * d * slope, of_d_z);
         store(d_x + at, through_norm(d_unit, unit, along, inverse));
         add_product(d_weight, d_normed, unit);
     }
-    if constexpr (BACKWARD) store_column_totals<THREADS>(partials + blockIdx.x * HEAD_SIZE, d_weight, HEAD_SIZE);
+    of_out.raise_as_block(out.maximum);
+    if constexpr (BACKWARD) {
+        of_d_z.raise_as_block(d_qkvz.maximum);
+        store_column_totals<THREADS>(partials + blockIdx.x * HEAD_SIZE, d_weight, HEAD_SIZE);
+    }
 }
 
 void gated_norm_forward(const Operand *out, const floatX *x, const floatX *qkvz, const Norm *norm, DeltaShape shape,
                         int rows) {
     OpScope scope("gated_norm_forward", 0, 3.0 * rows * delta_value_width(shape) * sizeof(bf16));
     launch(gated_norm_kernel<false>, CEIL_DIV(rows * shape.value_heads, BLOCK_HEADS), dim3(LANES, BLOCK_HEADS), 0,
-           nullptr, nullptr, out->data, nullptr, nullptr, x, qkvz, *norm, shape, rows);
+           nullptr, to_fill(nullptr), to_fill(out), nullptr, nullptr, x, qkvz, *norm, shape, rows);
 }
 
 void gated_norm_backward(floatX *d_x, const Operand *d_qkvz, const Operand *out_again, const floatX *d_out,
@@ -54,7 +59,7 @@ void gated_norm_backward(floatX *d_x, const Operand *d_qkvz, const Operand *out_
     OpScope scope("gated_norm_backward", 0, (out_again ? 6.0 : 5.0) * rows * delta_value_width(shape) * sizeof(bf16));
     int blocks = MIN(CEIL_DIV(rows * shape.value_heads, BLOCK_HEADS), usable_sms() * BACKWARD_BLOCKS_PER_SM);
     float *partials = (float *)workspace(blocks * HEAD_SIZE * sizeof(float));
-    launch(gated_norm_kernel<true>, blocks, dim3(LANES, BLOCK_HEADS), 0, d_x, d_qkvz->data,
-           out_again ? out_again->data : nullptr, partials, d_out, x, qkvz, *norm, shape, rows);
+    launch(gated_norm_kernel<true>, blocks, dim3(LANES, BLOCK_HEADS), 0, d_x, to_fill(d_qkvz), to_fill(out_again),
+           partials, d_out, x, qkvz, *norm, shape, rows);
     add_column_sums(HEAD_SIZE, {norm->gradient, partials, blocks});
 }

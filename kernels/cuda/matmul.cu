@@ -25,27 +25,33 @@ static cublasLtHandle_t library() {
 
 static int alignment_of(size_t bytes) { return 1 << __builtin_ctzl(bytes | FULL_ALIGNMENT); }
 
-static cublasLtMatrixLayout_t layout(int rows, int columns, bool transposed) {
+static cudaDataType_t input_type(ProductShape s) { return s.inputs == IN_BF16 ? CUDA_R_16BF : CUDA_R_8F_E4M3; }
+
+static cublasLtMatrixLayout_t layout(cudaDataType_t type, int rows, int columns, bool transposed) {
     if (transposed) std::swap(rows, columns);
     cublasLtMatrixLayout_t result;
-    CUBLAS_CHECK(cublasLtMatrixLayoutCreate(&result, CUDA_R_16BF, columns, rows, columns));
+    CUBLAS_CHECK(cublasLtMatrixLayoutCreate(&result, type, columns, rows, columns));
     return result;
+}
+
+template <typename T>
+static void set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute, T value) {
+    CUBLAS_CHECK(cublasLtMatmulDescSetAttribute(operation, attribute, &value, sizeof value));
 }
 
 Product::Product(ProductShape shape, int alignment)
     : shape(shape),
       alignment(alignment),
-      a_layout(layout(shape.m, shape.k, shape.a_transposed)),
-      b_layout(layout(shape.k, shape.n, shape.b_transposed)),
-      out_layout(layout(shape.m, shape.n, false)) {
+      a_layout(layout(input_type(shape), shape.m, shape.k, shape.a_transposed)),
+      b_layout(layout(input_type(shape), shape.k, shape.n, shape.b_transposed)),
+      out_layout(layout(CUDA_R_16BF, shape.m, shape.n, false)) {
     CUBLAS_CHECK(cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
-    auto set = [&](cublasLtMatmulDescAttributes_t attribute, int32_t value) {
-        CUBLAS_CHECK(cublasLtMatmulDescSetAttribute(operation, attribute, &value, sizeof value));
-    };
-    set(CUBLASLT_MATMUL_DESC_TRANSA, shape.b_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
-    set(CUBLASLT_MATMUL_DESC_TRANSB, shape.a_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(operation, CUBLASLT_MATMUL_DESC_TRANSA, shape.b_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(operation, CUBLASLT_MATMUL_DESC_TRANSB, shape.a_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    if (shape.inputs == IN_E4M3_FAST) set(operation, CUBLASLT_MATMUL_DESC_FAST_ACCUM, (int8_t)1);
     if (sms_left_to_collectives() > 0)
-        set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, gpu_properties().multiProcessorCount - sms_left_to_collectives());
+        set(operation, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET,
+            gpu_properties().multiProcessorCount - sms_left_to_collectives());
 }
 
 std::vector<cublasLtMatmulAlgo_t> Product::suggestions(int most) const {
@@ -101,7 +107,7 @@ Algorithm settings_of(const cublasLtMatmulAlgo_t &algorithm) {
 
 std::optional<cublasLtMatmulAlgo_t> Product::configure(const Algorithm &settings) const {
     cublasLtMatmulAlgo_t algorithm;
-    CUBLAS_CHECK(cublasLtMatmulAlgoInit(library(), CUBLAS_COMPUTE_32F, CUDA_R_32F, CUDA_R_16BF, CUDA_R_16BF,
+    CUBLAS_CHECK(cublasLtMatmulAlgoInit(library(), CUBLAS_COMPUTE_32F, CUDA_R_32F, input_type(shape), input_type(shape),
                                         CUDA_R_16BF, CUDA_R_16BF, settings.id, &algorithm));
     for (auto [attribute, field, bytes] : SETTINGS) {
         if (attribute == CUBLASLT_ALGO_CONFIG_ID) continue;
@@ -117,15 +123,21 @@ std::optional<cublasLtMatmulAlgo_t> Product::configure(const Algorithm &settings
     return algorithm;
 }
 
-void Product::run(floatX *out, const floatX *a, const floatX *b, const cublasLtMatmulAlgo_t &algorithm) const {
+void Product::run(floatX *out, const Operand &a, const Operand &b, const cublasLtMatmulAlgo_t &algorithm) const {
+    if (shape.inputs != IN_BF16) {
+        set(operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, b.scale);
+        set(operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, a.scale);
+    }
     float alpha = 1, beta = shape.accumulate;
-    CUBLAS_CHECK(cublasLtMatmul(library(), operation, &alpha, b, b_layout, a, a_layout, &beta, out, out_layout, out,
-                                out_layout, &algorithm, workspace(LIBRARY_WORKSPACE_BYTES), LIBRARY_WORKSPACE_BYTES,
-                                cuda_stream(STREAM_COMPUTE)));
+    CUBLAS_CHECK(cublasLtMatmul(library(), operation, &alpha, b.data, b_layout, a.data, a_layout, &beta, out,
+                                out_layout, out, out_layout, &algorithm, workspace(LIBRARY_WORKSPACE_BYTES),
+                                LIBRARY_WORKSPACE_BYTES, cuda_stream(STREAM_COMPUTE)));
     count_launch();
 }
 
-static auto fields(ProductShape s) { return std::tuple(s.m, s.n, s.k, s.a_transposed, s.b_transposed, s.accumulate); }
+static auto fields(ProductShape s) {
+    return std::tuple(s.m, s.n, s.k, s.a_transposed, s.b_transposed, s.accumulate, s.inputs);
+}
 
 static cublasLtMatmulAlgo_t choose_algorithm(const Product &product) {
     bool as_tuned = product.alignment == FULL_ALIGNMENT && sms_left_to_collectives() == 0;
@@ -142,11 +154,7 @@ static cublasLtMatmulAlgo_t choose_algorithm(const Product &product) {
     return product.suggestions(1)[0];
 }
 
-void matmul(floatX *out, const Operand *a, bool a_transposed, const Operand *b, bool b_transposed, int m, int n, int k,
-            bool accumulate) {
-    const char *name = a_transposed ? "matmul_d_weight" : b_transposed ? "matmul_forward" : "matmul_d_input";
-    OpScope scope(name, 2.0 * m * n * k, 0);
-    ProductShape shape = {m, n, k, a_transposed, b_transposed, accumulate};
+static void multiply(floatX *out, const Operand *a, const Operand *b, ProductShape shape) {
     int alignment = alignment_of((size_t)out | (size_t)a->data | (size_t)b->data);
 
     auto key = std::tuple(fields(shape), alignment, sms_left_to_collectives());
@@ -157,5 +165,21 @@ void matmul(floatX *out, const Operand *a, bool a_transposed, const Operand *b, 
         plan = plans.try_emplace(key, product, choose_algorithm(product)).first;
     }
     const auto &[product, algorithm] = plan->second;
-    product.run(out, a->data, b->data, algorithm);
+    product.run(out, *a, *b, algorithm);
+}
+
+void matmul(floatX *out, const Operand *a, bool a_transposed, const Operand *b, bool b_transposed, int m, int n, int k,
+            bool accumulate) {
+    ProductShape shape = {m, n, k, a_transposed, b_transposed, accumulate};
+    const char *name = a_transposed ? "matmul_d_weight" : b_transposed ? "matmul_forward" : "matmul_d_input";
+    OpScope scope = shape.is_narrow() ? OpScope("matmul_narrow", 0, shape.bytes()) : OpScope(name, shape.flops(), 0);
+    multiply(out, a, b, shape);
+}
+
+void matmul_e4m3(floatX *out, const Operand *a, const Operand *b, int m, int n, int k, bool accumulate,
+                 Direction direction) {
+    static const char *const names[] = {"matmul_fp8_forward", "matmul_fp8_d_input", "matmul_fp8_d_weight"};
+    ProductShape shape = {m, n, k, false, true, accumulate, direction == PRODUCT_FORWARD ? IN_E4M3_FAST : IN_E4M3};
+    OpScope scope(names[direction], shape.flops(), 0);
+    multiply(out, a, b, shape);
 }

@@ -73,13 +73,14 @@ static __global__ void __launch_bounds__(THREADS)
 // Blocks stride over the rows. `partials` is (gridDim.x, gridDim.y, head size).
 template <int LANES>
 static __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS_PER_SM)
-    qk_norm_rope_backward_kernel(bf16 *d_projected, float *partials, const bf16 *d_qk, const bf16 *projected,
+    qk_norm_rope_backward_kernel(Operand d_projected, float *partials, const bf16 *d_qk, const bf16 *projected,
                                  Norm q_norm, Norm k_norm, const float *rope, const int *positions,
                                  AttentionShape shape, int rows) {
     constexpr int HEAD_SIZE = LANES * VECTOR;
     Heads heads = heads_of_block(shape, q_norm, k_norm);
     bool has_norm = heads.norm.weight;
     Floats scale = has_norm ? load_scale(heads.norm, threadIdx.x * VECTOR) : Floats{}, d_weight = {};
+    Maximum maximum;
     for (int row = blockIdx.y * blockDim.y + threadIdx.y; row < rows; row += gridDim.y * blockDim.y) {
         size_t at = (size_t)row * attention_projected_width(shape) + heads.projected_column;
         size_t qk_at = (size_t)row * attention_qk_width(shape) + heads.qk_column;
@@ -100,9 +101,10 @@ static __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS_PER_SM)
                 add_product(d_weight, d, x * inverse);
                 d = through_norm(d_unit, x * inverse, along, inverse);
             }
-            store(d_projected + at + h * heads.projected_stride, d);
+            store(d_projected.data + at + h * heads.projected_stride, d, maximum);
         }
     }
+    maximum.raise_as_block(d_projected.maximum);
     store_column_totals<THREADS>(partials + (blockIdx.x * gridDim.y + blockIdx.y) * HEAD_SIZE, d_weight, HEAD_SIZE);
 }
 
@@ -145,9 +147,8 @@ void qk_norm_rope_backward(const Operand *d_projected, const floatX *d_qk, const
     row_blocks = MIN(row_blocks, pack->rows / (int)block.y);
     size_t partials_per_block = (size_t)row_blocks * shape.head_size;
     float *partials = (float *)workspace((q_blocks + k_blocks) * partials_per_block * sizeof(float));
-    launch(kernel, dim3(q_blocks + k_blocks, row_blocks), block, 0, d_projected->data, partials, d_qk, projected,
-           *q_norm, *k_norm, rope, pack->positions, shape, pack->rows);
-    if (!has_norms) return;
+    launch(kernel, dim3(q_blocks + k_blocks, row_blocks), block, 0, *d_projected, partials, d_qk, projected, *q_norm,
+           *k_norm, rope, pack->positions, shape, pack->rows);
     add_column_sums(
         shape.head_size, {q_norm->weight ? q_norm->gradient : nullptr, partials, q_blocks * row_blocks},
         {k_norm->weight ? k_norm->gradient : nullptr, partials + q_blocks * partials_per_block, k_blocks * row_blocks});

@@ -21,6 +21,7 @@ static __global__ void column_sums_kernel(ColumnSums first, ColumnSums second, i
 }
 
 void add_column_sums(int width, ColumnSums first, ColumnSums second) {
+    if (!first.total && !second.total) return;
     int warps = MIN(CEIL_DIV(first.count, 8), WARP);
     launch(column_sums_kernel, dim3(CEIL_DIV(width, WARP), second.total ? 2 : 1), dim3(WARP, warps), 0, first, second,
            width);

@@ -1,7 +1,7 @@
 // What the memory-bound kernels share: 16-byte vectors of 8 bf16, fast exponentials, and sums in a fixed order.
 #pragma once
 
-#include "kernels/cuda/runtime.cuh"
+#include "kernels/cuda/maximum.cuh"
 
 constexpr int VECTOR = 8;
 constexpr int WARP = 32;
@@ -36,6 +36,12 @@ static __device__ inline Packed pack(const Floats &x) {
 static __device__ inline Packed load_packed(const bf16 *from) { return *(const Packed *)from; }
 static __device__ inline Floats load(const bf16 *from) { return unpack(load_packed(from)); }
 static __device__ inline void store(bf16 *to, const Floats &x) { *(Packed *)to = pack(x); }
+
+static __device__ inline void store(bf16 *to, const Floats &x, Maximum &maximum) {
+    Packed packed = pack(x);
+    maximum.see(packed);
+    *(Packed *)to = packed;
+}
 
 static __device__ inline Floats load(const float *from) {
     float4 low = *(const float4 *)from, high = *(const float4 *)(from + 4);
