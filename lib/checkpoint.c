@@ -1,10 +1,12 @@
 #include "lib/checkpoint.h"
 
+#include <ctype.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <stdlib.h>
 
 #include "lib/crc32.h"
+#include "lib/progress.h"
 #include "lib/ranks.h"
 
 #define FORMAT_VERSION 1
@@ -27,6 +29,7 @@ static uint32_t checksum_of(const File *file, uint64_t bytes) {
     for (uint64_t done = 0; done < bytes; done += BLOCK_BYTES) {
         file_read(file, block, MIN(BLOCK_BYTES, bytes - done), done);
         crc = crc32_update(crc, block, MIN(BLOCK_BYTES, bytes - done));
+        progress_add(MIN(BLOCK_BYTES, bytes - done));
     }
     free(block);
     return crc;
@@ -80,6 +83,7 @@ static FileSummary write_rank_file(const char *path, const State *state) {
     uint32_t crc = checksum_of(&header, pieces.count > 0 ? pieces.tensors[0].offset : bytes);
     file_close(&header);
 
+    progress_begin("saving", bytes);
     char *block = allocate(BLOCK_BYTES, 1);
     for (int i = 0; i < pieces.count; i++) {
         const StoredTensor *tensor = &pieces.tensors[i];
@@ -88,12 +92,14 @@ static FileSummary write_rank_file(const char *path, const State *state) {
             device_download(block, pieces.addresses[i] + done, count);
             crc = crc32_update(crc, block, count);
             file_write(&file, block, count, tensor->offset + done);
+            progress_add(count);
             // A hint: the disk starts on this block while the next is fetched.
             if (count == BLOCK_BYTES) sync_file_range(file.descriptor, 0, 0, SYNC_FILE_RANGE_WRITE);
         }
         free((char *)tensor->name);
     }
     file_sync(&file);
+    progress_end();
     file_close(&file);
     free(block), free(pieces.tensors), free(pieces.addresses);
     return (FileSummary){bytes, crc};
@@ -197,7 +203,10 @@ void checkpoint_verify(const Checkpoint *checkpoint, int rank, int ranks) {
     const Json *files = json_get(checkpoint->manifest, "files");
     for (int f = rank; f < checkpoint->n_files; f += ranks) {
         const File *file = &checkpoint->files[f].files[0].file;
-        if (checksum_of(file, file->bytes) != json_int(json_get(&files->items[f], "checksum"), 0, UINT32_MAX)) {
+        progress_begin("checking", file->bytes);
+        uint32_t checksum = checksum_of(file, file->bytes);
+        progress_end();
+        if (checksum != json_int(json_get(&files->items[f], "checksum"), 0, UINT32_MAX)) {
             fail_input("%s is damaged: it does not match its checksum.", file->path);
         }
     }
@@ -217,7 +226,9 @@ static size_t read_from_one_piece(float *out, const Checkpoint *checkpoint, cons
     for (const Safetensors *file = checkpoint->files; file < checkpoint->files + checkpoint->n_files; file++) {
         for (const StoredTensor *piece = file->tensors; piece < file->tensors + file->n_tensors; piece++) {
             if (strncmp(piece->name, prefix, length) != 0 || piece->dtype == DTYPE_OTHER) continue;
-            uint64_t first = strtoull(piece->name + length, NULL, 10);
+            char *end = NULL;
+            uint64_t first = strtoull(piece->name + length, &end, 10);
+            if (!isdigit((unsigned char)piece->name[length]) || *end) continue;
             if (first > range.first || range.first - first >= piece->elements) continue;
             size_t count = MIN(range.count, piece->elements - (range.first - first));
             safetensors_read(out, file, piece, range.first - first, count);

@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <stdlib.h>
 
+#include "lib/out_folder.h"
 #include "lib/ranks.h"
 #include "lib/watchdog.h"
 
@@ -44,9 +45,10 @@ static void keep_newest(const char *folder, int newest, int keep) {
 
 void checkpoints_save(const char *folder, const State *state, Progress progress, const char *run_json, int keep) {
     watch_activity("saving step %d", progress.step);
+    watch_expect_disk_waits();
     double start = seconds_now();
     char *partial = path_of(folder, progress.step, ".partial"), *whole = path_of(folder, progress.step, "");
-    if (this_rank() == 0) make_directories(partial);
+    if (this_rank() == 0) make_output_folder(partial);
     ranks_barrier();
     checkpoint_write(partial, state, progress, run_json);
     if (this_rank() == 0) {
@@ -77,6 +79,7 @@ static void open_and_verify(void *context) {
 
 Checkpoint checkpoints_open_newest(const char *folder) {
     watch_activity("checking checkpoints");
+    watch_expect_disk_waits();
     char last_fault[FAILURE_MESSAGE_BYTES] = "";
     for (int step = INT_MAX;;) {
         if (this_rank() == 0) step = newest_before(folder, step);

@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
+#include "lib/out_folder.h"
+#include "lib/progress.h"
 #include "lib/ranks.h"
 #include "lib/watchdog.h"
 
@@ -19,6 +21,7 @@ static void copy_bytes(const File *to, const File *from, uint64_t offset, uint64
     for (uint64_t done = 0; done < bytes; done += block) {
         file_read(from, buffer, MIN(block, bytes - done), offset + done);
         file_write(to, buffer, MIN(block, bytes - done), offset + done);
+        progress_add(MIN(block, bytes - done));
     }
     free(buffer);
 }
@@ -51,7 +54,7 @@ static bool is_tensor_file(const char *name, const ModelFiles *model) {
 // Returns the bytes of the side files under `from`, and copies them unless `to` is NULL. Links are followed.
 static uint64_t copy_side_files(const char *to, const char *from, const ModelFiles *model, const char *out, int depth) {
     if (depth > MAX_FOLDER_DEPTH) fail_input("%s: folders nest more than %d deep.", from, MAX_FOLDER_DEPTH);
-    if (to) make_directories(to);
+    if (to) make_output_folder(to);
     struct stat out_status = {0};
     stat(out, &out_status);  // --out may lie inside the model's folder
     uint64_t bytes = 0;
@@ -91,10 +94,14 @@ static uint64_t copy_side_files(const char *to, const char *from, const ModelFil
     return bytes;
 }
 
-uint64_t export_bytes(const char *out, const ModelFiles *model) {
-    uint64_t bytes = copy_side_files(NULL, model->folder, model, out, 0);
+static uint64_t tensor_file_bytes(const ModelFiles *model) {
+    uint64_t bytes = 0;
     for (int f = 0; f < model->files.n_files; f++) bytes += model->files.files[f].file.bytes;
     return bytes;
+}
+
+uint64_t export_bytes(const char *out, const ModelFiles *model) {
+    return copy_side_files(NULL, model->folder, model, out, 0) + tensor_file_bytes(model);
 }
 
 // ---------------------------------------------------------------------------------------------------------------
@@ -146,6 +153,7 @@ static void write_tensor(const File *file, const StoredTensor *tensor, const Mod
         size_t element_bytes = dtype_bytes(tensor->dtype);
         floats_to_dtype(values, values, range.count, tensor->dtype);
         file_write(file, values, range.count * element_bytes, tensor->offset + first * element_bytes);
+        progress_add(range.count * element_bytes);
     }
     free(values);
     ranks_barrier();  // so that the watchdog sees progress on ranks that had nothing to send
@@ -172,10 +180,12 @@ static void write_tensor_file(const char *folder, const TensorFile *source, cons
 }
 
 char *export_begin_folder(const char *out, const char *name) {
+    watch_activity("the export");
+    watch_expect_disk_waits();
     char *partial = format_text("%s/%s.partial", out, name);
     if (this_rank() == 0) {
         remove_tree(partial);
-        make_directories(partial);
+        make_output_folder(partial);
     }
     return partial;
 }
@@ -194,12 +204,13 @@ void export_publish_folder(const char *out, const char *name) {
 }
 
 void export_model(const char *out, const ModelFiles *model, Source weights) {
-    watch_activity("the export");
     double start = seconds_now();
     say("exporting to %s/model", out);
     char *partial = export_begin_folder(out, "model");
     if (this_rank() == 0) copy_side_files(partial, model->folder, model, out, 0);
+    progress_begin("exporting", tensor_file_bytes(model));
     for (int f = 0; f < model->files.n_files; f++) write_tensor_file(partial, &model->files.files[f], model, weights);
+    progress_end();
     export_publish_folder(out, "model");
     say("exported %s/model in %.1f s", out, seconds_now() - start);
     free(partial);
@@ -207,6 +218,7 @@ void export_model(const char *out, const ModelFiles *model, Source weights) {
 
 void export_tensors(const char *path, const ParameterTable *table, const char *const *names, Array array,
                     Source source) {
+    watch_expect_disk_waits();
     StoredTensor *tensors = allocate(table->n_parameters, sizeof *tensors);
     for (int p = 0; p < table->n_parameters; p++) {
         const Parameter *parameter = &table->parameters[p];

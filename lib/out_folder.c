@@ -18,10 +18,10 @@
 #define LOCK_PATIENCE_SECONDS 3  // the ranks of a run that was just killed may need a moment to go
 
 // What a run writes. The first entries tell of a run, and the others are what an interruption leaves.
-static const char *const entries[] = {"checkpoints",      "model",          "adapter",        "metrics.jsonl",
-                                      "run.json",         "model.partial",  "model.replaced", "adapter.partial",
-                                      "adapter.replaced", "removed.partial"};
-#define N_TELLING_ENTRIES 5
+static const char *const entries[] = {
+    "checkpoints",   "model",          "adapter",         "metrics.jsonl",    "samples.jsonl",  "run.json",
+    "model.partial", "model.replaced", "adapter.partial", "adapter.replaced", "removed.partial"};
+#define N_TELLING_ENTRIES 6
 
 // Rank 0 writes this into the lock, for the other ranks and for whoever finds the folder in use.
 typedef struct {
@@ -48,7 +48,12 @@ static void refuse_to_harm(const char *out, const char *flag, const char *folder
     free(real_out), free(real_folder), free(inside);
 }
 
-static void make_folder(void *out) { make_directories(out); }
+static void make_folder(void *path) { make_directories(path); }
+
+void make_output_folder(const char *path) {
+    char fault[FAILURE_MESSAGE_BYTES];
+    if (!try_call(make_folder, (void *)path, fault)) fail_run("%s", fault);
+}
 
 static Holder read_holder(const char *path) {
     Holder holder = {{0}};

@@ -20,6 +20,8 @@ bool out_folder_holds_export(const char *out);
 void out_folder_clear(const char *out, bool whole_run);
 uint64_t out_folder_bytes_to_clear(const char *out, bool whole_run);
 
+void make_output_folder(const char *path);  // make_directories(), failing as the run and not as its input
+
 uint64_t out_folder_free_bytes(const char *out);
 
 END_C_LINKAGE

@@ -14,6 +14,8 @@
 #include "lib/watchdog.h"
 
 #define MAX_BAD_STEPS 3
+#define SPARE_DISK_BYTES (1 << 20)  // for files' last blocks, and the smaller files
+#define METRICS_BYTES_A_STEP 256
 
 static bool has_fingerprint(const Json *run, const char *key, uint32_t fingerprint) {
     return json_int(json_get(run, key), 0, UINT32_MAX) == fingerprint;
@@ -102,6 +104,7 @@ static void check_disk(const Run *run, int n_steps, const ParameterTable *traine
     int64_t room = MAX(keep - (run->resumed.folder ? checkpoints_count(run->checkpoints, run->progress.step) : 0), 0);
     uint64_t one = checkpoint_bytes(trained);
     uint64_t needed = MAX(MIN(saves, room + 1) * one, MIN(saves, room) * one + output_bytes);
+    needed += SPARE_DISK_BYTES + (n_steps - done) * METRICS_BYTES_A_STEP;
     uint64_t freed = out_folder_bytes_to_clear(o->out, replaces_run(run));
     if (!replaces_run(run)) freed += checkpoints_leftover_bytes(run->checkpoints);
     needed -= MIN(needed, freed);
@@ -147,6 +150,7 @@ static void write_description(const Run *run) {
 
 void run_start(Run *run, State *state, Source fresh_weights, double peak_flops) {
     watch_activity("loading");
+    watch_expect_disk_waits();
     double start = seconds_now();
     bool resumes = run->resumed.folder != NULL, replaces = replaces_run(run);
     Source source = resumes ? checkpoint_as_source(&run->resumed) : fresh_weights;
@@ -196,7 +200,7 @@ static bool minutes_have_passed(double minutes, double seconds) { return minutes
 bool run_goes_on(Run *run, const State *state) {
     const Options *o = run->options;
     enum { SIGNALLED, OUT_OF_TIME, SAVE_IS_DUE, N_VOTES };
-    double votes[N_VOTES] = {signal_received() != 0, minutes_have_passed(o->time_limit_minutes, seconds_since_start()),
+    double votes[N_VOTES] = {signal_received(), minutes_have_passed(o->time_limit_minutes, seconds_since_start()),
                              minutes_have_passed(o->save_minutes, seconds_now() - run->last_saved)};
     ranks_sum(votes, N_VOTES, GROUP_WORLD);  // what one rank sees, all act on at the same step
     bool stops = votes[SIGNALLED] > 0 || votes[OUT_OF_TIME] > 0;

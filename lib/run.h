@@ -1,8 +1,6 @@
 // A fine-tuning run's life on the disk: starting or resuming, when to save, and when to stop. All ranks call these.
 #pragma once
 
-#include <stdlib.h>
-
 #include "lib/checkpoint.h"
 #include "lib/metrics.h"
 #include "lib/model_files.h"
@@ -42,22 +40,3 @@ bool run_goes_on(Run *run, const State *state);
 Checkpoint open_checkpoint_to_export(Options *options, const ModelFiles *source);
 
 END_C_LINKAGE
-
-// The forms without a table of trained parameters, until train_qwen.cu passes one.
-#include "lib/export.h"
-#define FIFTH(a, b, c, d, e, ...) e
-#define run_check(...) FIFTH(__VA_ARGS__, run_check, _, run_check_whole, _)(__VA_ARGS__)
-#define run_start(...) FIFTH(__VA_ARGS__, run_start, run_start_whole, _, _)(__VA_ARGS__)
-#define run_check_whole(r, n) (run_check)(r, n, (r)->source->table, export_bytes((r)->options->out, (r)->source))
-#define run_start_whole(r, state, peak) (run_start)(r, state, model_files_as_source((r)->source), peak)
-static inline void export_from_checkpoint(Options *options, const ModelFiles *source) {
-    Checkpoint checkpoint = open_checkpoint_to_export(options, source);
-    export_model(options->out, source, checkpoint_as_source(&checkpoint));
-    checkpoint_close(&checkpoint);
-}
-static inline void export_gradients(const char *path, const ModelFiles *model, Source gradients) {
-    const char **names = (const char **)allocate(model->table->n_parameters, sizeof *names);
-    for (int p = 0; p < model->table->n_parameters; p++) names[p] = model->tensors[p]->name;
-    export_tensors(path, model->table, names, ARRAY_GRADIENT, gradients);
-    free(names);
-}

@@ -2,14 +2,16 @@
 
 #include <errno.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <unistd.h>
 
-static volatile sig_atomic_t received;
+static atomic_bool received, terminated;
 
 static void note(int number) {
     static const char notice[] = "\nsaving after this step. A second Ctrl-C stops at once.\n";
     int error = errno;
-    received = number;
+    received = true;
+    if (number == SIGTERM) terminated = true;
     if (number == SIGINT && write(STDERR_FILENO, notice, sizeof notice - 1) < 0) errno = error;
 }
 
@@ -31,4 +33,5 @@ void signals_defer_termination(void) {
     signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends a `| tee`, and the step's line comes before the save
 }
 
-int signal_received(void) { return received; }
+bool signal_received(void) { return received; }
+bool termination_received(void) { return terminated; }

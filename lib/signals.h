@@ -1,6 +1,8 @@
 // Signals that ask a run to save and exit.
 #pragma once
 
+#include <stdbool.h>
+
 #include "kernels/linkage.h"
 
 BEGIN_C_LINKAGE
@@ -9,6 +11,7 @@ BEGIN_C_LINKAGE
 // from then on they are noted too, and only a second SIGINT ends it.
 void signals_start(void);
 void signals_defer_termination(void);
-int signal_received(void);  // its number, or 0
+bool signal_received(void);
+bool termination_received(void);  // SIGTERM
 
 END_C_LINKAGE

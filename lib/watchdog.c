@@ -7,8 +7,10 @@
 #include <unistd.h>
 
 #include "lib/ranks.h"
+#include "lib/signals.h"
 
 #define TICK_SECONDS 0.1
+#define PATIENCE_AFTER_SIGTERM 5.0  // seconds, at least
 
 // The host runs ahead of the GPU, so the collective that is stuck is the oldest one whose event is still to come.
 typedef struct Queued {
@@ -20,7 +22,8 @@ typedef struct Queued {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_t thread;
 static bool running;
-static double timeout, quiet_seconds;
+static double timeout, quiet_seconds, longest_usual_wait;
+static bool waits_for_disk = true;
 static char activity[128] = "start-up";
 static const char *on_host;  // the outermost call
 static int host_depth;
@@ -36,12 +39,12 @@ static void drop_finished(void) {
     }
 }
 
-static NO_RETURN void give_up(void) {
+static NO_RETURN void give_up(const char *advice) {
     char *name = oldest ? format_text("%s %s", oldest->name, oldest->subject) : format_text("%s", on_host);
     fprintf(stderr,
-            "rank %d: %s has made no progress for %g s, during %s. Another rank or the network has stopped. Start "
-            "again with --resume; on slow disks, raise --collective-timeout.\n",
-            this_rank(), name, timeout, activity);
+            "rank %d: %s has made no progress for %.0f s, during %s. Another rank or the network has stopped. Start "
+            "again with --resume%s.\n",
+            this_rank(), name, quiet_seconds, activity, advice);
     _exit(EXIT_RUN_FAILED);  // MPI belongs to the main thread; the launcher or their own watchdogs end the others
 }
 
@@ -51,7 +54,10 @@ static void *watch(void *unused) {
         pthread_mutex_lock(&lock);
         drop_finished();
         quiet_seconds = oldest || on_host ? quiet_seconds + TICK_SECONDS : 0;
-        if (quiet_seconds > timeout) give_up();
+        if (quiet_seconds > timeout) give_up("; on slow disks, raise --collective-timeout");
+        // A launcher also sends SIGTERM when a rank has died. Then there will be no next step at which to save.
+        if (!waits_for_disk && !termination_received()) longest_usual_wait = MAX(longest_usual_wait, quiet_seconds);
+        if (!waits_for_disk && quiet_seconds > MAX(PATIENCE_AFTER_SIGTERM, 2 * longest_usual_wait)) give_up("");
         go_on = running;
         pthread_mutex_unlock(&lock);
     }
@@ -78,8 +84,15 @@ void watch_activity(const char *format, ...) {
     va_start(arguments, format);
     pthread_mutex_lock(&lock);
     vsnprintf(activity, sizeof activity, format, arguments);
+    waits_for_disk = false;
     pthread_mutex_unlock(&lock);
     va_end(arguments);
+}
+
+void watch_expect_disk_waits(void) {
+    pthread_mutex_lock(&lock);
+    waits_for_disk = true;
+    pthread_mutex_unlock(&lock);
 }
 
 void watch_on_host(const char *name) {

@@ -10,6 +10,7 @@ void watchdog_stop(void);
 
 // What the run is doing, for the message: "step 12", "saving a checkpoint".
 void watch_activity(const char *format, ...) PRINTF_LIKE(1);
+void watch_expect_disk_waits(void);  // until the next activity, ranks may wait long for one that writes
 
 // A call that blocks the host; NULL when it has returned. `name` is a literal. Such calls may nest.
 void watch_on_host(const char *name);
