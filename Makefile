@@ -2,6 +2,8 @@
 # make demo       fine-tunes a small real model; MODEL=hub-name-or-folder picks another
 # make test       every test that this machine can run
 # make gpu-check  the kernels, the model and NCCL on this machine's GPU
+# make install    into PREFIX (/usr/local), under DESTDIR; make uninstall
+# make dist       a source archive of the last commit, in build/
 # make lint
 #
 # BACKEND=cuda|cpu  PRECISION=fp32|bf16  GPU_ARCH=90a  MPI=0  MPICC=  CUDA_HOME=  NCCL_HOME=  BLAS_FLAGS=  CPU_FLAGS=
@@ -14,6 +16,7 @@ PRECISION ?= $(if $(filter cuda,$(BACKEND)),bf16,fp32)
 GPU_ARCH ?= $(or $(found_gpu),90a)
 MPI ?= $(if $(shell command -v $(MPICC)),1,$(if $(filter file,$(origin MPICC)),0,1))
 BUILD ?= build/$(BACKEND)-$(PRECISION)$(if $(PORTABLE),-portable)$(if $(SANITIZE),-sanitize)
+PREFIX ?= /usr/local
 CPU_FLAGS ?= -march=native
 BLAS_FLAGS ?= $(or $(shell pkg-config --cflags --libs openblas 2>/dev/null),-lopenblas)
 
@@ -42,11 +45,16 @@ nccl_libs := -lnccl
 
 linker := $(if $(filter 1,$(MPI)),$(MPICC),$(CC))
 libs := $(if $(filter cuda,$(BACKEND)),$(nccl_libs) $(cuda_libs),$(cpu_libs)) -lm -pthread $(sanitizers) $(LDFLAGS)
-commit := $(shell git describe --always --dirty --abbrev=12 2>/dev/null)
+
+# An archive has no .git, and may lie inside another repository; git wrote its commit into a file.
+version := $(shell sed -n 's/^.define VERSION "\(.*\)"/\1/p' lib/version.c)
+commit := $(shell $(if $(wildcard .git),git describe --always --dirty --abbrev=12 --exclude='*',\
+	grep -o '^[0-9a-f]\{12\}' lib/version_commit.txt) 2>/dev/null)
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Programs
 
+quoted = '$(subst ','\'',$(1))'
 objects_of = $(patsubst %,$(BUILD)/%.o,$(basename $(1)))
 transport := lib/transport_$(if $(filter 1,$(MPI)),mpi,none).c
 kernel_objects := $(call objects_of,$(wildcard kernels/*.c kernels/$(BACKEND)/*.c kernels/$(BACKEND)/*.cu))
@@ -54,12 +62,14 @@ objects := $(kernel_objects) $(call objects_of,$(filter-out lib/transport_%,$(wi
 op_objects := $(filter-out %/collectives.o,$(kernel_objects)) $(BUILD)/lib/error.o
 unit_tests := $(patsubst %.c,$(BUILD)/%,$(wildcard test/unit/test_*.c))
 
-.PHONY: all program unit-tests kernel-check gpu-programs demo test gpu-check lint clean always
+.PHONY: all program unit-tests kernel-check gpu-programs demo test gpu-check lint install uninstall dist clean always
 .SECONDARY:
 .DELETE_ON_ERROR:
 
+# scripts/finetune.sh keeps the build up to date with the variables that it was last made with.
 all: program
 	@ln -sf $(BUILD)/train_qwen train_qwen
+	@printf '%s\n' $(call quoted,$(MAKEOVERRIDES)) >$(BUILD)/variables
 	@echo "./train_qwen is the $(BACKEND) build, in $(PRECISION)$(if $(filter cuda,$(BACKEND)), for sm_$(arch))."
 	@$(if $(filter file,$(origin BACKEND)),$(if $(filter cpu,$(BACKEND)),\
 		echo "Found no $(if $(NVCC),NVIDIA driver,nvcc). BACKEND=cuda builds for a GPU elsewhere."))
@@ -69,7 +79,7 @@ program: $(BUILD)/train_qwen
 unit-tests: $(unit_tests)
 kernel-check: $(BUILD)/kernel_check $(BUILD)/libreference.so
 
-$(BUILD)/train_qwen $(unit_tests): %: %.o $(objects)
+$(BUILD)/train_qwen $(BUILD)/test/idle_run $(unit_tests): %: %.o $(objects)
 	@echo "  link $@"
 	@$(linker) $^ $(libs) -o $@
 
@@ -143,6 +153,37 @@ $(BUILD)/flags: always
 $(BUILD)/commit: always
 	@mkdir -p $(@D)
 	@$(call unchanged,$(commit)) || echo '$(commit)' >$@
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Installing. libexec/train_qwen/ is laid out like a checkout, so the scripts work there unchanged.
+
+# The shell leaves the ~ of `make install PREFIX=~/.local` as it is, unless it is bash.
+prefix = $(call quoted,$(DESTDIR)$(if $(filter ~%,$(firstword $(PREFIX))),$(subst ~,$(HOME),$(PREFIX)),$(PREFIX)))
+commands := download finetune report tokenize
+installed_scripts := $(commands:%=scripts/%.sh) scripts/python.sh scripts/finetune.py scripts/report.py \
+	$(wildcard scripts/*requirements.txt scripts/chatdata/*.py)
+
+install: program
+	@install -D $(BUILD)/train_qwen $(prefix)/bin/train_qwen
+	@rm -rf $(prefix)/libexec/train_qwen/scripts
+	@for file in $(installed_scripts); do \
+		install -D -m $$([ -x $$file ] && echo 755 || echo 644) $$file $(prefix)/libexec/train_qwen/$$file || exit; done
+	@install -D -m 644 -t $(prefix)/share/doc/train_qwen $(wildcard README.md docs/*.md) scripts/finetune.sbatch
+	@ln -sf ../../bin/train_qwen $(prefix)/libexec/train_qwen/train_qwen
+	@for name in $(commands); do \
+		ln -sf ../libexec/train_qwen/scripts/$$name.sh $(prefix)/bin/train_qwen-$$name || exit; done
+	@echo "Installed train_qwen (the $(BACKEND) build) and $(commands:%=train_qwen-%) in" $(prefix)/bin
+
+uninstall:
+	@rm -rf $(prefix)/libexec/train_qwen $(prefix)/share/doc/train_qwen
+	@rm -f $(prefix)/bin/train_qwen $(foreach name,$(commands),$(prefix)/bin/train_qwen-$(name))
+
+dist:
+	@[ -e .git ] || { echo "make dist archives a git commit, and this folder is not a clone." >&2; exit 1; }
+	@$(if $(filter %-dirty,$(commit)),echo "warning: changes that are not committed are left out." >&2)
+	@mkdir -p build
+	@git archive --prefix=train_qwen-$(version)/ --output=build/train_qwen-$(version).tar.gz HEAD
+	@echo build/train_qwen-$(version).tar.gz
 
 # ---------------------------------------------------------------------------------------------------------------------
 

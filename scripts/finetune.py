@@ -1,0 +1,241 @@
+"""Builds the trainer, fetches the model, tokenizes the data, and trains with one rank a GPU."""
+
+import argparse
+import contextlib
+import ctypes
+import fcntl
+import hashlib
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from chatdata import cli
+from chatdata.containers import SUFFIXES, suffix_of
+from chatdata.download import NOT_NEEDED
+from chatdata.errors import InputError, RunError, exit_status
+from chatdata.hub import snapshot
+
+SCRIPTS = Path(__file__).resolve().parent
+ROOT = SCRIPTS.parent
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+# The files of a model's folder that decide its tokens.
+TOKENIZER_FILES = ["config.json", "tokenizer*.json", "special_tokens_map.json", "chat_template.*"]
+# Flags of tokenize.sh that name files, whose contents count instead, or that leave the shards as they are.
+NOT_IN_KEY = {"files", "val", "dataset", "model", "template", "out", "show", "dump", "workers"}
+NEED_NO_WEIGHTS = {"--plan", "--bench", "--show-pack"}
+NEED_ONE_PROCESS = {"--world", "--export-from"}
+
+# Open MPI 4 and 5 may run as root, as in a container, and neither count nor pin cores. The user's own values win.
+MPI_SETTINGS = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+}
+
+
+def heading(text: str) -> None:
+    print(f"== {text}", flush=True)
+
+
+def flag_name(word: str) -> str:
+    return word.partition("=")[0]
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Flags
+
+
+def make_parser() -> cli.Parser:
+    parser = cli.Parser(
+        prog="scripts/finetune.sh",
+        usage="%(prog)s MODEL DATA... [flags]",
+        description=__doc__,
+        epilog="Flags of tokenize.sh, such as --val FILE, go to it. All others go to train_qwen, such as --out DIR, "
+        "--lr, --epochs, --sample-every, --lora-rank and --resume. Each has its own --help.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a checkpoint's folder, or its name on the Hugging Face hub")
+    add("data", metavar="DATA", nargs="+", help="chat files, folders or globs; a data set on the hub; or shards")
+    add("--model-revision", metavar="REVISION", help="a commit, tag or branch on the hub (default: main)")
+    add("--shards", type=Path, default=Path("data"), metavar="DIR", help="keeps the tokenized data (default: data)")
+    add("--trainer", metavar="PROGRAM", help="a train_qwen that is built already")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--ranks", type=cli.at_least(1), metavar="N", help="for mpirun (default: the GPUs; 1 on the CPU)")
+    add("--launcher", type=shlex.split, metavar="COMMAND", help="instead of mpirun, such as 'srun --mpi=pmix'")
+    return parser
+
+
+def split_flags(words: list[str]) -> tuple[list[str], list[str]]:
+    """Into those of tokenize.sh and those of the trainer. --out and --seed, which both have, are the trainer's."""
+    actions = cli.make_parser()._option_string_actions
+    for_tokenizer: list[str] = []
+    for_trainer: list[str] = []
+    current = for_trainer
+    for word in words:
+        name = flag_name(word)
+        if name in ("--model", "--data", "--dataset"):
+            raise InputError(f"{name}: the model and the data come first, without a flag. See --help.")
+        if word.startswith("--"):
+            current = for_tokenizer if name in actions and name not in ("--out", "--seed") else for_trainer
+        current.append(word)
+    return for_tokenizer, for_trainer
+
+
+def pack_capacity(trainer_flags: list[str]) -> list[str]:
+    """--tokens as tokenize.sh's --max-tokens, so that every example fits a pack."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--tokens", type=float)
+    tokens = parser.parse_known_args(trainer_flags)[0].tokens
+    return ["--max-tokens", str(int(tokens))] if tokens else []
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The trainer
+
+
+def build() -> Path:
+    """With the variables that `make` was last given. An installed copy has no Makefile, and needs none."""
+    program = ROOT / "train_qwen"
+    if (ROOT / "Makefile").exists():
+        heading("Building")
+        record = program.resolve().with_name("variables")
+        variables = record.read_text().strip() if record.exists() else ""
+        settings = {"MAKEFLAGS": f"-- {variables}", "MAKELEVEL": "0"}
+        if subprocess.run(["make"], cwd=ROOT, env=os.environ | settings).returncode != 0:
+            raise RunError(f"the build failed. {SCRIPTS}/setup.sh installs what is lacking, except CUDA and NCCL.")
+    return program.resolve()
+
+
+def check_flags(program: str, flags: list[str]) -> str:
+    """Shows a mistyped flag before a long download. Returns the trainer's --version."""
+    finished = subprocess.run([program, *flags, "--version"], capture_output=True, text=True, errors="replace")
+    if finished.returncode != 0:
+        raise (InputError if finished.returncode == 2 else RunError)(finished.stderr.strip())
+    return finished.stdout
+
+
+def count_gpus() -> int:
+    """Asks the driver, which heeds CUDA_VISIBLE_DEVICES."""
+    count = ctypes.c_int(0)
+    with contextlib.suppress(OSError):
+        driver = ctypes.CDLL("libcuda.so.1")
+        if driver.cuInit(0) == 0:
+            driver.cuDeviceGetCount(ctypes.byref(count))
+    return count.value
+
+
+def choose_launcher(flags: argparse.Namespace, version: str, trainer_flags: set[str]) -> list[str]:
+    if flags.launcher is not None:
+        launcher: list[str] = flags.launcher
+    else:
+        on_gpus = "cuBLAS" in version and not trainer_flags & NEED_ONE_PROCESS
+        ranks = flags.ranks or (count_gpus() if on_gpus else 1)
+        launcher = ["mpirun", "-np", str(ranks)] if ranks > 1 else []
+    if launcher and not shutil.which(launcher[0]):
+        raise InputError(f"found no {launcher[0]}, for `{shlex.join(launcher)}`. Install it, or pass --ranks 1.")
+    return launcher
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The model and the data
+
+
+def fetch_model(name: str, revision: str | None, weights: bool) -> Path:
+    """From the hub it comes into Hugging Face's own cache, where transformers may have left it already."""
+    if Path(name).is_dir():
+        if revision:
+            raise InputError(f"--model-revision is for a model on the hub, and {name} is a folder")
+        return Path(name)
+    if not HUB_NAME.fullmatch(name):
+        raise InputError(f"MODEL: expected a folder, or a name on the hub such as Qwen/Qwen3.8-27B, found {name}")
+    heading(f"Fetching the {'weights' if weights else 'tokenizer'} of {name}")
+    return snapshot(name, revision, ignore_patterns=NOT_NEEDED + ([] if weights else ["*.safetensors"]))
+
+
+def file_digest(path: Path) -> str:
+    if not path.is_file():
+        raise InputError(f"{path}: expected a regular file, since it is read twice")
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def shards_key(flags: argparse.Namespace) -> str:
+    """Changes with all that the shards depend on: the data, the tokenizer, the template, the flags and this code."""
+    groups = cli.input_files(flags) | {
+        "model": sorted(path for pattern in TOKENIZER_FILES for path in flags.model.glob(pattern)),
+        "template": [flags.template] if flags.template else [],
+        "code": sorted(SCRIPTS.glob("chatdata/*.py")),
+    }
+    files = {group: [(path.name, file_digest(path)) for path in paths] for group, paths in groups.items()}
+    settings = {name: value for name, value in vars(flags).items() if name not in NOT_IN_KEY}
+    return hashlib.sha256(json.dumps([files, settings], sort_keys=True).encode()).hexdigest()[:12]
+
+
+def list_shards(folder: Path) -> str:
+    return "".join(f"{path.name} {file_digest(path)}\n" for path in sorted(folder.glob("*.bin")))
+
+
+def prepare_shards(model: Path, data: list[str], tokenizer_flags: list[str], parent: Path) -> Path:
+    first = Path(data[0])
+    on_hub = len(data) == 1 and HUB_NAME.fullmatch(data[0]) and not first.exists() and suffix_of(first) not in SUFFIXES
+    arguments = [f"--model={model}", *tokenizer_flags, *(["--dataset"] if on_hub else []), *data]
+    flags = cli.make_parser().parse_intermixed_args([*arguments, f"--out={parent}"])
+    label = re.sub(r"[^\w-]+", "_", first.name.partition(".")[0])[:40]
+    folder = parent / f"{label}-{shards_key(flags)}"
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "shards.txt").open("a+") as record:
+        with contextlib.suppress(OSError):  # a cluster's file system may have no locks
+            fcntl.flock(record, fcntl.LOCK_EX)  # the jobs of a sweep wait for the first
+        record.seek(0)
+        listed = record.read()
+        if listed and listed == list_shards(folder) and not flags.show and not flags.dump:
+            heading(f"Reusing the shards in {folder}")
+            return folder
+        heading(f"Tokenizing into {folder}")
+        tokenize = [sys.executable, "-m", "chatdata", *arguments, f"--out={folder}"]
+        if status := subprocess.run(tokenize).returncode:
+            sys.exit(status if status > 0 else 1)
+        record.truncate(0)
+        record.write(list_shards(folder))
+    return folder
+
+
+def finetune(arguments: list[str]) -> None:
+    flags, others = make_parser().parse_known_args(arguments)
+    for_tokenizer, for_trainer = split_flags(others)
+    names = set(map(flag_name, for_trainer))
+    program = flags.trainer or str(build())
+    launcher = choose_launcher(flags, check_flags(program, for_trainer), names)
+
+    # The weights come last, so that a fault in the data shows before 50 GB have been fetched.
+    model = fetch_model(flags.model, flags.model_revision, weights=False)
+    shards = Path(flags.data[0])
+    if not any(shards.glob("train_*.bin")):
+        shards = prepare_shards(model, flags.data, pack_capacity(for_trainer) + for_tokenizer, flags.shards)
+    elif for_tokenizer or len(flags.data) > 1:
+        raise InputError(f"{shards} is tokenized already, and takes no {(for_tokenizer or flags.data[1:])[0]}")
+    if not names & NEED_NO_WEIGHTS:
+        model = fetch_model(flags.model, flags.model_revision, weights=True)
+
+    command = [*launcher, program, "--model", str(model), "--data", str(shards), *for_trainer]
+    heading(shlex.join(command))
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the launcher would inherit that
+    os.execvpe(command[0], command, MPI_SETTINGS | dict(os.environ))  # so signals reach the launcher itself
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(lambda: finetune(sys.argv[1:])))
