@@ -196,6 +196,7 @@ test:
 gpu-programs:
 	@$(MAKE) BACKEND=cuda program kernel-check
 	@$(MAKE) BACKEND=cuda PORTABLE=1 kernel-check
+	@$(MAKE) BACKEND=cpu PRECISION=fp32 program
 
 gpu-check: gpu-programs
 	@dev/gpu_check.sh
