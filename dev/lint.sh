@@ -42,7 +42,7 @@ lint() {
     clang-format) sources '*.[ch]' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror ;;
     clang-tidy) tidy_c ;;
     clang-tidy-cuda) tidy_cuda ;;
-    shellcheck) sources '*.sh' run | xargs shellcheck ;;
+    shellcheck) sources '*.sh' '*.sbatch' run | xargs shellcheck ;;
     ruff-check) sources '*.py' | xargs scripts/python.sh -m ruff check --quiet ;;
     ruff-format) sources '*.py' | xargs scripts/python.sh -m ruff format --quiet --diff ;;
     mypy) scripts/python.sh -m mypy --no-error-summary scripts dev ;;

@@ -52,6 +52,13 @@ export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_
 export OMPI_MCA_hwloc_base_binding_policy=none
 export PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe PRTE_MCA_hwloc_default_binding_policy=none
 mpirun -np "$ranks" ./train_qwen --model "$model" --data "$work/data" --out "$work/run" --overwrite \
-    --tokens 256 --batch 2 --eval-every 2 "${learning[@]}"
+    --tokens 256 --batch 2 --eval-every 2 --sample-every 1000 --sample-prompts 1 --sample-tokens 24 "${learning[@]}"
 
 heading "Done: transformers loads the fine-tuned model from $work/run/model"
+scripts/python.sh - "$work/run/samples.jsonl" <<'PYTHON'
+import json, sys
+before, after = map(json.loads, open(sys.argv[1], encoding="utf-8"))
+print("Its answers to a question that it was not trained on:", before["prompt"].rstrip(), sep="\n")
+for when, sample in ("before", before), ("after", after):
+    print(f"{when + ':':8}{' '.join(sample['answer'].split())}{'' if sample['finished'] else ' [...]'}")
+PYTHON

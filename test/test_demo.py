@@ -27,6 +27,8 @@ def test_without_the_hub_it_says_so_and_trains_a_tiny_qwen(demo, tmp_path):
     losses = validation_losses(finished)
     assert losses[-1] < losses[0] - 0.5
     assert (tmp_path / "out/demo/run/model/model.safetensors").exists()
+    before, after = re.search(r"\nbefore: (.*)\nafter:  (.*)\n$", finished.stdout).groups()
+    assert before != after
 
 
 def test_it_takes_a_folder_and_can_be_run_again(demo, tiny_model):

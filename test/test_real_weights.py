@@ -22,25 +22,24 @@ def smollm2():
     return folder
 
 
-def chat_file(name):
-    return DEMO_CHATS if name == "own" else shared_file(f"chats/{name}.json")
+def short_chats(model, name, max_tokens, folder):
+    """The file's conversations that are no longer than that, whole."""
+    file = DEMO_CHATS if name == "own" else shared_file(f"chats/{name}.json")
+    return read_shards(tokenize(model, folder / "chats", "--max-tokens", max_tokens, "--overflow", "drop", file))
 
 
-@pytest.fixture(scope="module", params=["own", "kto_en_demo"])
-def chats(request, smollm2, tmp_path_factory):
-    """The file's short conversations, whole."""
-    limits = ["--max-tokens", PACK_TOKENS // 2, "--overflow", "drop"]
-    return read_shards(tokenize(smollm2, tmp_path_factory.mktemp("chats"), *limits, chat_file(request.param)))
-
-
-def test_the_loss_and_every_gradient_match_transformers(cpu, smollm2, chats, tmp_path):
-    rows = check_model.first_pack(chats, PACK_TOKENS)
+@pytest.mark.parametrize("name", ["own", "kto_en_demo"])
+def test_the_loss_and_every_gradient_match_transformers(cpu, smollm2, tmp_path, name):
+    rows = check_model.first_pack(short_chats(smollm2, name, PACK_TOKENS // 2, tmp_path), PACK_TOKENS)
     assert len(rows) > 1
     assert check_model.check_model([cpu.program], smollm2, rows, tmp_path).failures() == []
 
 
-def test_the_held_out_loss_falls(cpu, smollm2, chats):
-    val, rows = chats[:4], chats[4:]
+@pytest.mark.parametrize(("name", "held_out", "steps", "tokens"), [("own", 4, 4, 256), ("kto_en_demo", 11, 8, 512)])
+def test_the_held_out_loss_falls(cpu, smollm2, tmp_path, name, held_out, steps, tokens):
+    """The project's chats share one style, which shows at once. Real ones share less, and need more tokens."""
+    chats = short_chats(smollm2, name, 192, tmp_path)
+    val, rows = chats[:held_out], chats[held_out:]
     before = reference.mean_loss(reference.load_model(smollm2), val)
-    run = cpu.train("--steps", 4, "--lr", 5e-5, model=smollm2, rows=rows, val=val, tokens=PACK_TOKENS)
+    run = cpu.train("--steps", steps, "--lr", 5e-5, model=smollm2, rows=rows, val=val, tokens=tokens)
     assert run.series("val_loss")[-1] < before - 0.02
