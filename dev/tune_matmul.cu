@@ -1,8 +1,8 @@
 // Times cuBLASLt's algorithms for the products of one step, and prints an entry for kernels/cuda/matmul_table.cuh.
 //
-//     tune_matmul [--all] SIZE [PRODUCT...]      such as: tune_matmul 27B gate_up down
+//     tune_matmul bf16|fp8|lora SIZE [LAYER...]      such as: tune_matmul fp8 27B gate_up down
 //
-// It takes about two seconds a product, on a GPU that does nothing else. --all also lists the best candidates' TFLOP/s.
+// It takes about a second a product, on a GPU that does nothing else. `lora` times the adapters' products at rank 16.
 #include <stdio.h>
 
 #include <algorithm>
@@ -12,12 +12,14 @@
 
 #include "kernels/cuda/matmul.cuh"
 
-static constexpr int ROWS = 8192, HEAD_ROWS = 4096, VOCABULARY = 248320;
-static constexpr double CLEAR_GAIN = 0.01;  // and it must win every round of the final
+static constexpr int ROWS = 8192, HEAD_ROWS = 4096, VOCABULARY = 248320, LORA_RANK = 16;
+static const char USAGE[] = "usage: tune_matmul bf16|fp8|lora 0.8B|2B|4B|9B|27B [gate_up|down|qkvz|out|qkv|ba|head]...";
+static constexpr double CLEAR_GAIN = 0.01, CLEAR_NARROW_GAIN = 0.1;  // and it must win every round of the final
 
 struct Layer {
     const char *name;
     int rows, out, in;
+    int modules;  // that it joins, each with an adapter; 0 where it stays in bf16
 };
 
 static std::vector<Layer> layers_of(const std::string &size) {
@@ -33,15 +35,15 @@ static std::vector<Layer> layers_of(const std::string &size) {
                   {"27B", 5120, 17408, {24, 4, 256, 64, true}, {16, 48, 128}}};
     for (const auto &model : models) {
         if (size != model.size) continue;
-        return {{"gate_up", ROWS, 2 * model.ffn, model.hidden},
-                {"down", ROWS, model.hidden, model.ffn},
-                {"qkvz", ROWS, delta_qkvz_width(model.delta), model.hidden},
-                {"out", ROWS, model.hidden, delta_value_width(model.delta)},  // attention's has the same shape
-                {"qkv", ROWS, attention_projected_width(model.attention), model.hidden},
-                {"ba", ROWS, 2 * model.delta.value_heads, model.hidden},
-                {"head", HEAD_ROWS, VOCABULARY, model.hidden}};
+        return {{"gate_up", ROWS, 2 * model.ffn, model.hidden, 2},
+                {"down", ROWS, model.hidden, model.ffn, 1},
+                {"qkvz", ROWS, delta_qkvz_width(model.delta), model.hidden, 2},
+                {"out", ROWS, model.hidden, delta_value_width(model.delta), 1},  // attention's has the same shape
+                {"qkv", ROWS, attention_projected_width(model.attention), model.hidden, 3},
+                {"ba", ROWS, 2 * model.delta.value_heads, model.hidden, 0},
+                {"head", HEAD_ROWS, VOCABULARY, model.hidden, 0}};
     }
-    fail_input("usage: tune_matmul [--all] 0.8B|2B|4B|9B|27B [gate_up|down|qkvz|out|qkv|ba|head]...");
+    fail_input("%s", USAGE);
 }
 
 static std::string to_text(const Algorithm &a) {
@@ -74,11 +76,12 @@ static std::vector<Candidate> candidates_for(const Product &product) {
         auto algorithm = product.configure(settings);
         if (algorithm && seen.insert(to_text(settings)).second) candidates.push_back({*algorithm, {}, 0});
     };
-    std::vector<cublasLtMatmulAlgo_t> suggested = product.suggestions(8);
+    std::vector<cublasLtMatmulAlgo_t> suggested = product.suggestions(16);
     Algorithm settings = settings_of(suggested[0]);
     candidates.push_back({suggested[0], {}, 0});
     seen.insert(to_text(settings));
     for (const cublasLtMatmulAlgo_t &algorithm : suggested) add(settings_of(algorithm));
+    if (product.shape.is_narrow()) return candidates;
     for (auto [tile, cluster] : LARGE_TILES) {
         for (int option = 0; option < 8; option++) {
             settings.tile = tile, settings.cluster = cluster, settings.custom_option = option;
@@ -90,7 +93,8 @@ static std::vector<Candidate> candidates_for(const Product &product) {
 
 struct Bench {
     Product product;
-    floatX *out, *a, *b;
+    floatX *out;
+    Operand a, b;
 
     // Each candidate in turn runs `settling` times, then `timed` times between two events. Every other round goes
     // backwards, so that a drifting clock favours none.
@@ -125,76 +129,90 @@ static void keep_best(std::vector<Candidate> &candidates, size_t others) {
     for (Candidate &candidate : candidates) candidate.rounds.clear();
 }
 
-static void tune(const Bench &bench, const std::string &label, bool list_all) {
+static void tune(const Bench &bench, const std::string &label) {
     ProductShape s = bench.product.shape;
-    double teraflop = 2e-12 * s.m * s.n * s.k;
     std::vector<Candidate> candidates = candidates_for(bench.product);
-    auto runs_in = [&](double seconds) { return (int)(seconds / MAX(teraflop / 700, 4e-5)) + 1; };
-    auto list = [&] {
-        for (size_t i = 0; list_all && i < candidates.size(); i++) {
-            printf("// %s %.0f\n", to_text(settings_of(candidates[i].algorithm)).c_str(),
-                   teraflop / candidates[i].mean);
-        }
-    };
+    double work = s.is_narrow() ? s.bytes() * 1e-9 : s.flops() * 1e-12;
+    double expected_seconds = work / (s.is_narrow() ? 2500 : s.inputs == IN_BF16 ? 700 : 1250);
+    double brevity = s.is_narrow() ? 0.05 : 1;  // they do not reach the power limit
+    auto runs_in = [&](double seconds) { return (int)(brevity * seconds / expected_seconds) + 1; };
+
     bench.race(candidates, 1, 0, 1);  // loads the kernels
-    for (Candidate &candidate : candidates) candidate.rounds.clear();
-    bench.race(candidates, teraflop > 5 ? 1 : 2, 0, runs_in(0.001));
-    keep_best(candidates, 7);
-    bench.race(candidates, 2, 0, runs_in(0.02));
-    list();
+    keep_best(candidates, candidates.size());
+    bench.race(candidates, expected_seconds > 0.002 ? 1 : 2, 0, runs_in(0.0005));
+    keep_best(candidates, 6);
+    bench.race(candidates, 2, 0, runs_in(0.01));
     keep_best(candidates, 2);
 
     // At the power limit a frugal algorithm earns a higher clock, but only once it has run for a while.
-    bench.race(candidates, 4, runs_in(0.025), runs_in(0.05));
-    list();
+    bench.race(candidates, 4, runs_in(0.015), runs_in(0.035));
     const Candidate &first = candidates[0];
     const Candidate &best =
         *std::min_element(candidates.begin(), candidates.end(), [](auto &x, auto &y) { return x.mean < y.mean; });
-    bool clear = first.mean > best.mean * (1 + CLEAR_GAIN);
+    bool clear = first.mean > best.mean * (1 + (s.is_narrow() ? CLEAR_NARROW_GAIN : CLEAR_GAIN));
     for (size_t i = 0; i < first.rounds.size(); i++) clear &= first.rounds[i] > best.rounds[i];
     if (clear) {
-        printf("{{%d, %d, %d, %d, %d, %d}, %s},  // %s: %.0f -> %.0f\n", s.m, s.n, s.k, s.a_transposed, s.b_transposed,
-               s.accumulate, to_text(settings_of(best.algorithm)).c_str(), label.c_str(), teraflop / first.mean,
-               teraflop / best.mean);
+        const char *inputs[] = {"", ", IN_E4M3", ", IN_E4M3_FAST"};
+        printf("{{%d, %d, %d, %d, %d, %d%s}, %s},  // %s: %.0f -> %.0f\n", s.m, s.n, s.k, s.a_transposed,
+               s.b_transposed, s.accumulate, inputs[s.inputs], to_text(settings_of(best.algorithm)).c_str(),
+               label.c_str(), work / first.mean, work / best.mean);
     } else {
-        fprintf(stderr, "%s: the first suggestion stays, at %.0f TFLOP/s\n", label.c_str(), teraflop / first.mean);
+        fprintf(stderr, "%s: the first suggestion stays, at %.0f\n", label.c_str(), work / first.mean);
     }
     fflush(stdout);
 }
 
-static void tune_layer(const std::string &size, Layer layer, bool list_all) {
-    auto random_matrix = [](size_t rows, size_t columns, uint32_t key) {
-        auto *matrix = (floatX *)device_allocate(rows * columns * sizeof(floatX));
-        fill_random(matrix, rows * columns, 0.03f, {key, 0});
-        return matrix;
+static void tune_layer(const std::string &label, Layer layer, bool fp8) {
+    std::vector<void *> memory;
+    auto take = [&](size_t bytes) { return memory.emplace_back(device_allocate(bytes)); };
+    auto random_matrix = [&](size_t rows, size_t columns) {
+        Operand x = operand((floatX *)take(rows * columns * sizeof(floatX)));
+        fill_random(x.data, rows * columns, 0.03f, {(uint32_t)memory.size(), 0});
+        if (!fp8) return x;
+        Operand cast = {(floatX *)take(rows * columns), FORMAT_E4M3, (float *)take(sizeof(float)),
+                        (float *)take(sizeof(float))};
+        measure_maximum(cast.maximum, x.data, rows * columns);
+        cast_e4m3((uint8_t *)cast.data, nullptr, cast.scale, x.data, cast.maximum, rows, columns);
+        return cast;
     };
-    auto [name, rows, out, in] = layer;
-    floatX *x = random_matrix(rows, in, 1), *weight = random_matrix(out, in, 2), *y = random_matrix(rows, out, 3);
-    floatX *result = random_matrix(MAX(rows, in), MAX(out, in), 4);
-    auto run = [&](const char *direction, ProductShape shape, floatX *a, floatX *b) {
-        tune({Product(shape, 16), result, a, b}, size + " " + layer.name + " " + direction, list_all);
+    int rows = layer.rows, out = layer.out, in = layer.in;
+    Operand x = random_matrix(rows, in), weight = random_matrix(out, in), y = random_matrix(rows, out);
+    auto *result = (floatX *)take((size_t)MAX(rows, in) * MAX(out, in) * sizeof(floatX));
+    auto run = [&](const char *direction, ProductShape shape, Operand a, Operand b) {
+        if (fp8)
+            shape = {
+                shape.m, shape.n, shape.k, false, true, shape.accumulate, shape.b_transposed ? IN_E4M3_FAST : IN_E4M3};
+        tune({Product(shape, 16), result, a, b}, label + " " + direction);
     };
     run("forward", {rows, out, in, false, true, false}, x, weight);
-    run("d_input", {rows, in, out, false, false, strcmp(name, "qkvz") == 0}, y, weight);  // adds to ba's
+    run("d_input", {rows, in, out, false, false, strcmp(layer.name, "qkvz") == 0}, y, weight);  // adds to ba's
     run("d_weight", {out, in, rows, true, false, false}, y, x);
-    if (strcmp(name, "head") == 0) run("d_weight +=", {out, in, rows, true, false, true}, y, x);
-    for (floatX *matrix : {x, weight, y, result}) device_free(matrix);
+    if (strcmp(layer.name, "head") == 0) run("d_weight +=", {out, in, rows, true, false, true}, y, x);
+    for (void *block : memory) device_free(block);
 }
 
 int main(int argc, char **argv) {
-    bool list_all = argc > 1 && strcmp(argv[1], "--all") == 0;
-    int size_at = 1 + list_all;
-    std::string size = size_at < argc ? argv[size_at] : "";
-    std::vector<Layer> all = layers_of(size), layers;
-    for (int i = size_at + 1; i < argc; i++) {
+    std::string mode = argc > 2 ? argv[1] : "";
+    if (mode != "bf16" && mode != "fp8" && mode != "lora") fail_input("%s", USAGE);
+    std::vector<Layer> all = layers_of(argv[2]), layers;
+    for (int i = 3; i < argc; i++) {
         auto named =
             std::find_if(all.begin(), all.end(), [&](Layer layer) { return strcmp(layer.name, argv[i]) == 0; });
-        if (named == all.end()) layers_of("");
+        if (named == all.end()) fail_input("%s", USAGE);
         layers.push_back(*named);
     }
     Device device = backend_init(0, 1, false);
     backend_set_workspace(device_allocate(WORKSPACE_BYTES));
     printf("{\"%s\", %zu, {\n", device.name, cublasLtGetVersion());
-    for (Layer layer : layers.empty() ? all : layers) tune_layer(size, layer, list_all);
+    for (Layer layer : layers.empty() ? all : layers) {
+        std::string label = std::string(argv[2]) + " " + layer.name;
+        int width = layer.modules * LORA_RANK;
+        if (mode == "lora" && width > 0) {
+            tune_layer(label + " A", {"", ROWS, width, layer.in, 0}, false);
+            tune_layer(label + " B", {"", ROWS, layer.out, width, 0}, false);
+        } else if (mode == "bf16" || width > 0) {
+            tune_layer(label, layer, mode == "fp8");
+        }
+    }
     printf("}},\n");
 }

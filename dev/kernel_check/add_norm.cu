@@ -1,6 +1,6 @@
 #include "dev/kernel_check/harness.cuh"
 
-static void check_add_norm(int rows, int width, float offset) {
+static void check_add_norm(int rows, int width, float offset, bool maxima) {
     auto x = normal("x", rows, width, 2, 0.3f), branch = normal("branch", rows, width);
     fill_normal(x.rows(0, 1), 1e-3f, 0);  // eps matters
     fill_normal(branch.rows(0, 1), 0, 0);
@@ -13,9 +13,11 @@ static void check_add_norm(int rows, int width, float offset) {
         OP(add_norm_forward)(out.operand(), new_sum, in, addend, &norm, rows, width);
     };
     auto backward = [&](Array<floatX> out, const Operand *again, bool accumulate) {
-        Norm norm = {weight, d_weight, offset, 1e-6f};
+        Norm norm = {weight, accumulate ? (float *)d_weight : nullptr, offset, 1e-6f};
         OP(add_norm_backward)(out.operand(), again, d_normed, sum, &norm, rows, width, accumulate);
     };
+    for (const View &out : {normed, d_sum, d_normed})
+        if (maxima) add_maximum(out);
     run_both([&] {
         forward(normed, sum, x, branch);
         backward(d_alone, nullptr, false);
@@ -27,6 +29,8 @@ static void check_add_norm(int rows, int width, float offset) {
     expect_close(d_sum, ROUNDED_ONCE);
     expect_close(d_weight, FP32_SUM);
     expect_same_bits(d_normed, normed);
+    for (const View &out : {normed, d_sum, d_normed})
+        if (maxima) expect_maximum(out);
 
     auto in_place = poisoned("normed in place", rows, width), from_sum = poisoned("normed from the sum", rows, width);
     run_gpu([&] {
@@ -44,9 +48,10 @@ static void check_add_norm(int rows, int width, float offset) {
 CASES {
     for (auto [rows, width] : {std::pair(1, 64), {4301, 64}, {131, 576}, {37, 2560}, {267, 5120}, {3, 8192}}) {
         add_case(SMALL, text("add_norm %d x %d", rows, width),
-                 [rows = rows, width = width] { check_add_norm(rows, width, width == 576 ? 0 : 1); });
+                 [rows = rows, width = width] { check_add_norm(rows, width, width == 576 ? 0 : 1, true); });
     }
     for (int width : {1024, 2560, 5120}) {
-        add_case(LARGE, text("add_norm 8192 x %d", width), [=] { check_add_norm(8192, width, 1); });
+        add_case(LARGE, text("add_norm 8192 x %d", width), [=] { check_add_norm(8192, width, 1, false); });
     }
+    add_case(LARGE, "add_norm for fp8 8192 x 5120", [] { check_add_norm(8192, 5120, 1, true); });
 }

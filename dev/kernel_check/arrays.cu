@@ -22,7 +22,7 @@ View new_array(const char *name, Type type, size_t element_bytes, size_t rows, s
     CUDA_CHECK(cudaMalloc(&memory, bytes + 2 * GUARD_BYTES));
     set_bytes(memory, GUARD, bytes + 2 * GUARD_BYTES);
     set_bytes(memory + GUARD_BYTES, 0xff, bytes);
-    arrays.push_back(new Storage{name, type, element_bytes, bytes, memory + GUARD_BYTES, nullptr, {}, {}});
+    arrays.push_back(new Storage{name, type, element_bytes, bytes, memory + GUARD_BYTES, nullptr, {}, nullptr, {}});
     return {arrays.back(), name, 0, rows, columns, columns};
 }
 
@@ -54,8 +54,13 @@ void *data_on_this_side(Storage *storage) {
 }
 
 const Operand *operand_on_this_side(Storage *storage) {
-    storage->operands[on_twin] = {(floatX *)data_on_this_side(storage), FORMAT_FLOATX, nullptr};
+    storage->operands[on_twin] = operand((floatX *)data_on_this_side(storage));
+    if (storage->maximum) storage->operands[on_twin].maximum = (float *)data_on_this_side(storage->maximum);
     return &storage->operands[on_twin];
+}
+
+void add_maximum(const View &array, float start) {
+    array.storage->maximum = from_values<float>((array.name + "'s maximum").c_str(), 1, 1, {start}).storage;
 }
 
 void check_guards() {

@@ -6,6 +6,7 @@
 struct RowDifference {
     double error_squares, reference_squares;
     unsigned long long different, first_different;  // elements whose bits differ, and the first one's column
+    unsigned largest;                               // magnitude_bits() of the values found
 };
 
 struct Rows {
@@ -22,13 +23,14 @@ static __device__ double value_at(const char *element, Type type) {
 // One warp a row.
 static __global__ void compare_kernel(RowDifference *out, Rows found, Rows reference, size_t columns, Type type,
                                       size_t element_bytes) {
-    RowDifference row = {0, 0, 0, columns};
+    RowDifference row = {0, 0, 0, columns, 0};
     for (size_t column = threadIdx.x; column < columns; column += 32) {
         const char *a = found.data + blockIdx.x * found.stride_bytes + column * element_bytes;
         const char *b = reference.data + blockIdx.x * reference.stride_bytes + column * element_bytes;
         double expected = value_at(b, type), error = value_at(a, type) - expected;
         row.error_squares += error * error;
         row.reference_squares += expected * expected;
+        row.largest = max(row.largest, magnitude_bits(value_at(a, type)));
         bool differs = false;
         for (size_t i = 0; i < element_bytes; i++) differs |= a[i] != b[i];
         if (differs && row.different++ == 0) row.first_different = column;
@@ -39,6 +41,7 @@ static __global__ void compare_kernel(RowDifference *out, Rows found, Rows refer
         row.different += __shfl_xor_sync(~0u, row.different, distance);
         row.first_different = min(row.first_different, __shfl_xor_sync(~0u, row.first_different, distance));
     }
+    row.largest = __reduce_max_sync(~0u, row.largest);
     if (threadIdx.x == 0) out[blockIdx.x] = row;
 }
 
@@ -132,6 +135,20 @@ void expect_twin_bits(const View &view) { judge_bits(view, differences_from_twin
 void expect_same_bits(const View &view, const View &reference) {
     judge_bits(view, differences(view, reference), reference.name);
 }
+
+void expect_maximum(const View &array, const std::vector<View> &written, float at_least) {
+    if (!array.storage->maximum) fail_run("%s has no maximum", array.name.c_str());
+    uint32_t expected = magnitude_bits(at_least);
+    for (const View &part : written) {
+        for (const RowDifference &row : differences(part, part)) expected = MAX(expected, row.largest);
+    }
+    float found, largest = float_of_bits(expected);
+    read_array(&found, array.storage->maximum, false);
+    expect(found == largest || (std::isnan(found) && std::isnan(largest)),
+           text("%s: its maximum reads %g, and is %g", array.name.c_str(), found, largest));
+}
+
+void expect_maximum(const View &written) { expect_maximum(written, {written}); }
 
 void expect_poisoned(const View &view) {
     size_t row_bytes = view.n_columns * view.storage->element_bytes;

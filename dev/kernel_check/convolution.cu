@@ -12,13 +12,17 @@ struct Convolution {
     Array<float> d_weight = normal<float>("d_weight", width / shape.head_size, shape.head_size *CONVOLUTION_WIDTH);
 
     void forward() { OP(convolution_forward)(qkv, qkvz, weight, shape, pack); }
-    void backward() { OP(convolution_backward)(d_qkvz.operand(), d_weight, d_qkv, qkvz, weight, shape, pack); }
+    void backward(bool frozen = false) {
+        OP(convolution_backward)
+        (d_qkvz.operand(), frozen ? nullptr : (float *)d_weight, d_qkv, qkvz, weight, shape, pack);
+    }
 };
 
 static void check_convolution(DeltaShape shape, const std::vector<int> &lengths) {
     Convolution c = {shape, Pack(lengths)};
     fill_normal(c.qkvz.rows(0, 1), 1e-4f, 0);  // the L2 norm's eps matters
     fill_normal(c.d_qkv.rows(0, 1), 1e-3f, 0);
+    add_maximum(c.d_qkvz, 0);
     run_both([&] { c.forward(), c.backward(); });
     expect_close(c.qkv.columns(0, 2 * c.keys, "qk"), ROUNDED_ONCE);
     expect_close(c.qkv.columns(2 * c.keys, c.values, "v"), ROUNDED_ONCE);
@@ -26,6 +30,13 @@ static void check_convolution(DeltaShape shape, const std::vector<int> &lengths)
     expect_close(c.d_qkvz.columns(2 * c.keys, c.values, "d_v"), ROUNDED_ONCE);
     expect_close(c.d_weight, FP32_SUM);
     expect_poisoned(c.d_qkvz.columns(c.width, c.values));
+    expect_maximum(c.d_qkvz.columns(0, c.width));
+
+    View trained = copy_of(c.d_qkvz);
+    add_maximum(c.d_qkvz, 1e9f);
+    run_gpu([&] { c.backward(true); });
+    expect_same_bits(c.d_qkvz, trained);
+    expect_maximum(c.d_qkvz, {}, 1e9f);
     time_gpu("forward", [&] { c.forward(); });
     time_gpu("backward", [&] { c.backward(); });
 }

@@ -19,6 +19,11 @@ static void check_delta_gates(int rows, int heads) {
     expect_close(d_ba.columns(heads, heads, "d_a"), {ROUNDED_ONCE.overall, 0x1p-7});  // one element can be a row's norm
     expect_close(d_a_log, FP32_SUM);
     expect_close(d_dt_bias, FP32_SUM);
+
+    auto frozen = poisoned("d_ba with frozen weights", rows, 2 * heads);
+    run_gpu(
+        [&] { delta_gates_backward(frozen.operand(), nullptr, nullptr, d_b, d_g, ba, a_log, dt_bias, rows, heads); });
+    expect_same_bits(frozen, d_ba);
     time_gpu("forward", forward);
     time_gpu("backward", backward);
 }

@@ -1,6 +1,6 @@
 #include "dev/kernel_check/harness.cuh"
 
-static void check_gated_norm(DeltaShape shape, int rows) {
+static void check_gated_norm(DeltaShape shape, int rows, bool maxima) {
     int width = delta_value_width(shape), z_column = delta_qkv_width(shape);
     auto x = normal("x", rows, width, 0.1f), qkvz = poisoned("qkvz", rows, z_column + width);
     fill_normal(x.rows(0, 1), 1e-3f, 0);  // eps matters
@@ -15,12 +15,14 @@ static void check_gated_norm(DeltaShape shape, int rows) {
         OP(gated_norm_forward)(out.operand(), x, qkvz, &norm, shape, rows);
     };
     auto backward = [&](floatX *d_in, const Operand *out_again) {
-        Norm norm = {weight, d_weight, 0, 1e-6f};
+        Norm norm = {weight, out_again ? (float *)d_weight : nullptr, 0, 1e-6f};
         OP(gated_norm_backward)(d_in, d_qkvz.operand(), out_again, d_out, x, qkvz, &norm, shape, rows);
     };
+    for (const View &filled : {out, again, d_qkvz})
+        if (maxima) add_maximum(filled);
     run_both([&] {
         forward();
-        backward(d_x, nullptr);
+        backward(d_x, again.operand());
     });
     expect_close(out, ROUNDED_ONCE);
     expect_close(d_x, ROUNDED_ONCE);
@@ -28,18 +30,22 @@ static void check_gated_norm(DeltaShape shape, int rows) {
     expect_close(d_weight, FP32_SUM);
     expect_poisoned(d_qkvz.columns(0, z_column));
 
-    Action in_place = [&] { backward(d_out, again.operand()); };
-    run_gpu(in_place);
+    run_gpu([&] { backward(d_out, nullptr); });  // in place, with a frozen weight
     expect_same_bits(d_out, d_x);
     expect_same_bits(again, out);
+    for (const View &filled : {(View)out, (View)again, d_qkvz.columns(z_column, width)})
+        if (maxima) expect_maximum(filled);
     time_gpu("forward", forward);
-    time_gpu("backward", in_place);
+    time_gpu("backward", [&] { backward(d_out, again.operand()); });
 }
 
 CASES {
-    add_case(SMALL, "gated_norm 37 x 3 heads", [] { check_gated_norm({1, 3, 128}, 37); });
-    add_case(SMALL, "gated_norm 1501 x 6 heads", [] { check_gated_norm({2, 6, 128}, 1501); });
+    add_case(SMALL, "gated_norm 37 x 3 heads", [] { check_gated_norm({1, 3, 128}, 37, true); });
+    add_case(SMALL, "gated_norm 1501 x 6 heads", [] { check_gated_norm({2, 6, 128}, 1501, true); });
     for (int heads : {16, 48}) {
-        add_case(LARGE, text("gated_norm 8192 x %d heads", heads), [=] { check_gated_norm({16, heads, 128}, 8192); });
+        add_case(LARGE, text("gated_norm 8192 x %d heads", heads), [=] {
+            check_gated_norm({16, heads, 128}, 8192, false);
+        });
     }
+    add_case(LARGE, "gated_norm for fp8 8192 x 48 heads", [] { check_gated_norm({16, 48, 128}, 8192, true); });
 }

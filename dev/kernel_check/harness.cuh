@@ -2,6 +2,7 @@
 // OP(name) is that side's function, and an Array or a Pack converts to that side's pointer.
 #pragma once
 
+#include <cmath>
 #include <functional>
 #include <string>
 #include <type_traits>
@@ -93,6 +94,12 @@ Array<T> copy_of(const Array<T> &array) {
     return {copy_of((const View &)array)};
 }
 
+// From now on the array's operand has a maximum, which starts at `start`: a NaN, unless the op only raises it.
+void add_maximum(const View &array, float start = NAN);
+void expect_maximum(const View &written);  // the GPU's is that of the values in this part of its array
+void expect_maximum(const View &array, const std::vector<View> &written, float at_least = 0);
+
+void free_arrays();                        // all of them, before their case ends
 void share_gpu_values(const View &array);  // the twin goes on from the GPU's values of this whole array
 
 struct Pack {

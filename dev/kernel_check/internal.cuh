@@ -21,6 +21,7 @@ struct Storage {
     char *gpu;
     char *twin;                              // in host memory; NULL until the twin uses it
     std::unique_ptr<Temporary> twin_on_gpu;  // for comparisons, until the twin runs again
+    Storage *maximum;                        // of its operand, or NULL
     Operand operands[2];
 };
 
@@ -29,7 +30,6 @@ inline bool quick;
 inline uint32_t next_seed;
 inline std::vector<Storage *> arrays;  // of the present case
 
-void free_arrays();
 void check_guards();
 uint64_t hash_of_gpu_values(const Storage *storage);
 void note_error(const std::string &name, double overall, double worst_row);  // keeps a name's largest

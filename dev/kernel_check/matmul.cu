@@ -1,21 +1,38 @@
+#include "dev/kernel_check/harness.cuh"
 #include "kernels/cuda/matmul_table.cuh"
 
-#include <cmath>
-
-#include "dev/kernel_check/harness.cuh"
-
-// The twin and the tensor cores add in different orders, so one result in some dozens rounds the other way. Adding
-// partial sums in bf16 would give 2e-3 overall.
-static constexpr Limits PRODUCT = {1e-3, 0x1p-7};
+// The twin and the tensor cores add in different orders, so one result in some dozens rounds the other way; adding
+// partial sums in bf16 would give 2e-3 overall. FP8 tensor cores keep about 14 bits of a sum, over 128 terms or, when
+// fast, over all of them. Rounding the inputs to FP8 costs 4e-2.
+static Limits limits_for(Inputs inputs) { return {inputs == IN_BF16 ? 1e-3 : inputs == IN_E4M3 ? 2e-3 : 5e-3, 0x1p-7}; }
 
 struct Matrices {
     ProductShape s;
     Array<floatX> a = s.a_transposed ? normal("a", s.k, s.m) : normal("a", s.m, s.k);
     Array<floatX> b = s.b_transposed ? normal("b", s.n, s.k, 0.05f) : normal("b", s.k, s.n, 0.05f);
     Array<floatX> out = s.accumulate ? normal("out", s.m, s.n) : poisoned("out", s.m, s.n);
+    Array<float> scales =
+        poisoned<float>("scales", 1, 3);  // a maximum, then a's and b's, which are not 16-byte aligned
+
+    // Leaves the bytes at the start of each array.
+    void cast_to_e4m3() {
+        for (Array<floatX> *x : {&a, &b}) {
+            Array<floatX> values = copy_of(*x);
+            measure_maximum(scales, values, x->n_rows * x->n_columns);
+            cast_e4m3((uint8_t *)(floatX *)*x, nullptr, scales + (x == &a ? 1 : 2), values, scales, x->n_rows,
+                      x->n_columns);
+        }
+    }
+
+    Operand left() const { return {a, s.inputs == IN_BF16 ? FORMAT_FLOATX : FORMAT_E4M3, scales + 1, nullptr}; }
+    Operand right() const { return {b, left().format, scales + 2, nullptr}; }
 
     void multiply() {
-        OP(matmul)(out, a.operand(), s.a_transposed, b.operand(), s.b_transposed, s.m, s.n, s.k, s.accumulate);
+        Operand x = left(), y = right();
+        if (s.inputs == IN_BF16)
+            return OP(matmul)(out, &x, s.a_transposed, &y, s.b_transposed, s.m, s.n, s.k, s.accumulate);
+        OP(matmul_e4m3)
+        (out, &x, &y, s.m, s.n, s.k, s.accumulate, s.inputs == IN_E4M3 ? PRODUCT_D_INPUT : PRODUCT_FORWARD);
     }
 };
 
@@ -33,34 +50,57 @@ static void check_accumulation(Matrices &matrices) {
         floatX rounded_twice = to_floatX(to_float(before[i]) + to_float(product[i]));
         if (distance(rounded_twice) < distance(expected[i])) expected[i] = rounded_twice;
     }
-    expect_close(matrices.out, from_values("expected", matrices.s.m, matrices.s.n, expected), PRODUCT);
+    expect_close(matrices.out, from_values("expected", matrices.s.m, matrices.s.n, expected),
+                 limits_for(matrices.s.inputs));
 }
 
-static void check_matmul(ProductShape shape, int sms_left) {
+static void check_matmul(ProductShape shape, int sms_left, size_t zero_rows) {
+    if (shape.inputs != IN_BF16 && gpu_properties().major * 10 + gpu_properties().minor < 89)
+        return note("skipped: this GPU has no FP8");
     Matrices matrices = {shape};
+    if (zero_rows > 0) fill_normal(matrices.a.rows(0, zero_rows), 0, 0);
+    if (shape.inputs != IN_BF16) matrices.cast_to_e4m3();
     int before = sms_left_to_collectives();
     leave_sms_to_collectives(sms_left);
     if (shape.accumulate) {
         check_accumulation(matrices);
     } else {
         run_both([&] { matrices.multiply(); });
-        expect_close(matrices.out, PRODUCT);
+        expect_close(matrices.out, limits_for(shape.inputs));
     }
     time_gpu("", [&] { matrices.multiply(); });
     leave_sms_to_collectives(before);
 }
 
-// A linear layer's three products, overwriting and accumulating.
+// The table's shapes are too large for the twin, so each of its algorithms is held to the first suggestion.
+static void check_tuned(ProductShape shape) {
+    Matrices matrices = {shape};
+    if (shape.inputs != IN_BF16) matrices.cast_to_e4m3();
+    if (shape.accumulate) fill_normal(matrices.out, 0, 0);  // whichever way they round
+    Array<floatX> suggested = copy_of(matrices.out);
+    Product product(shape, 16);
+    run_gpu([&] {
+        matrices.multiply();
+        product.run(suggested, matrices.left(), matrices.right(), product.suggestions(1)[0]);
+    });
+    expect_close(matrices.out, suggested, limits_for(shape.inputs));
+}
+
+static void add(Size size, ProductShape s, int sms_left = 0, size_t zero_rows = 0) {
+    const char *kinds[] = {"", "fp8 ", "fp8 fast "};
+    add_case(size,
+             text("matmul %s%d x %d x %d %c%c%s%s%s", kinds[s.inputs], s.m, s.n, s.k, "NT"[s.a_transposed],
+                  "NT"[s.b_transposed], s.accumulate ? " +=" : "", sms_left ? ", fewer SMs" : "",
+                  zero_rows ? ", zero rows" : ""),
+             [=] { check_matmul(s, sms_left, zero_rows); });
+}
+
+// A linear layer's three products.
 static void add_linear(Size size, int rows, int out, int in, int sms_left = 0) {
-    for (ProductShape shape : {ProductShape{rows, out, in, false, true, false},
-                               {rows, in, out, false, false, size == SMALL},
-                               {out, in, rows, true, false, false},
-                               {out, in, rows, true, false, true}}) {
-        add_case(size,
-                 text("matmul %d x %d x %d %c%c%s%s", shape.m, shape.n, shape.k, "NT"[shape.a_transposed],
-                      "NT"[shape.b_transposed], shape.accumulate ? " +=" : "", sms_left ? ", fewer SMs" : ""),
-                 [=] { check_matmul(shape, sms_left); });
-    }
+    add(size, {rows, out, in, false, true, false}, sms_left);
+    add(size, {rows, in, out, false, false, size == SMALL}, sms_left);
+    add(size, {out, in, rows, true, false, false}, sms_left);
+    if (size == SMALL) add(size, {out, in, rows, true, false, true}, sms_left);
 }
 
 CASES {
@@ -68,5 +108,22 @@ CASES {
     add_linear(SMALL, 37, 1001, 64);
     add_linear(SMALL, 384, 1536, 576, 16);
     add_linear(LARGE, 8192, 96, 5120);  // the weight's gradient splits k
+    add(LARGE, {96, 5120, 8192, true, false, true});
+    add_linear(LARGE, 8192, 16, 5120);  // an adapter's A, and its B
+    add_linear(LARGE, 8192, 5120, 16);
     add_linear(LARGE, 8192, 1024, 2048);
+    for (Inputs inputs : {IN_E4M3, IN_E4M3_FAST}) {
+        add(SMALL, {16, 48, 16, false, true, false, inputs}, 0, 16);
+        add(SMALL, {144, 576, 1552, false, true, false, inputs}, 0, 5);
+        add(SMALL, {384, 1536, 576, false, true, true, inputs}, 16);
+        add(LARGE, {1024, 2048, 17408, false, true, false, inputs});
+    }
+    add_case(LARGE, "matmul tuned algorithms", [] {
+        int checked = 0;
+        for (const TunedProducts &table : TUNED_PRODUCTS) {
+            for (size_t i = 0; table.applies() && i < table.rows.size(); i++, checked++)
+                check_tuned(table.rows[i].first), free_arrays();
+        }
+        note(checked ? text("%d of them", checked) : "skipped: the table has none for this GPU and cuBLAS");
+    });
 }

@@ -32,6 +32,8 @@ static void check_qk_norm_rope(AttentionShape shape, bool norms, const std::vect
             return OP(qk_norm_rope_backward)(d_projected.operand(), d_qk, projected, &q, &k, rope, shape, pack);
         OP(qk_norm_rope_forward)(qk, projected, &q, &k, rope, shape, pack);
     };
+    float earlier_maximum = norms ? 0 : 1e9f;
+    add_maximum(d_projected, earlier_maximum);
     run_both([&] { run(false), run(true); });
 
     int kv_width = shape.kv_heads * size, stride = attention_query_stride(shape);
@@ -39,10 +41,13 @@ static void check_qk_norm_rope(AttentionShape shape, bool norms, const std::vect
     expect_close(qk.columns(qk_width - kv_width, kv_width, "k"), ROUNDED_ONCE);
     expect_close(d_projected.columns(attention_key_column(shape), kv_width, "d_k"), ROUNDED_ONCE);
     expect_poisoned(d_projected.columns(attention_value_column(shape), kv_width, "d_v"));
+    std::vector<View> written = {d_projected.columns(attention_key_column(shape), kv_width)};
     for (int head = 0; head < shape.heads; head++) {
-        expect_close(d_projected.columns(head * stride, size, "d_q"), {ROUNDED_ONCE.overall, 4e-3});
+        written.push_back(d_projected.columns(head * stride, size, "d_q"));
+        expect_close(written.back(), {ROUNDED_ONCE.overall, 4e-3});
         if (shape.gated) expect_poisoned(d_projected.columns(head * stride + size, size, "d_gate"));
     }
+    expect_maximum(d_projected, written, earlier_maximum);
     if (norms) expect_close(d_weights, FP32_SUM);
     time_gpu("forward", [&] { run(false); });
     time_gpu("backward", [&] { run(true); });

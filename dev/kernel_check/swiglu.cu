@@ -4,16 +4,18 @@ static void check_swiglu(int rows, int width) {
     auto gate_up = normal("gate_up", rows, 2 * width, 3), d_hidden = normal("d_hidden", rows, width);
     fill_uniform(gate_up.rows(0, 1), -200, 200);  // exp() overflows
     auto hidden = poisoned("hidden", rows, width), d_gate_up = poisoned("d_gate_up", rows, 2 * width);
-    Action forward = [&] { OP(swiglu_forward)(hidden.operand(), gate_up, rows, width); };
+    Action forward = [&] { OP(swiglu_forward)(hidden.operand(), gate_up.operand(), gate_up, rows, width); };
     run_both([&] {
         forward();
-        OP(swiglu_backward)(d_gate_up.operand(), nullptr, d_hidden, gate_up, rows, width);
+        OP(swiglu_backward)(d_gate_up.operand(), nullptr, d_hidden, gate_up.operand(), rows, width);
     });
     expect_close(hidden, ROUNDED_ONCE);
     expect_close(d_gate_up.columns(0, width, "d_gate"), ROUNDED_ONCE);
     expect_close(d_gate_up.columns(width, width, "d_up"), ROUNDED_ONCE);
 
-    Action in_place = [&] { swiglu_backward(gate_up.operand(), d_hidden.operand(), d_hidden, gate_up, rows, width); };
+    Action in_place = [&] {
+        swiglu_backward(gate_up.operand(), d_hidden.operand(), d_hidden, gate_up.operand(), rows, width);
+    };
     run_gpu(in_place);
     expect_same_bits(gate_up, d_gate_up);
     expect_same_bits(d_hidden, hidden);
@@ -21,8 +23,35 @@ static void check_swiglu(int rows, int width) {
     time_gpu("backward", in_place);
 }
 
+static void check_saving_e4m3(int rows, int width) {
+    auto gate_up = normal("gate_up", rows, 2 * width, 3), d_hidden = normal("d_hidden", rows, width);
+    fill_normal(gate_up.rows(1, 1), 0, 0);
+    fill_normal(gate_up.rows(2, 1).columns(0, MIN(width, E4M3_BLOCK)), 0, 0);
+    fill_normal(gate_up.rows(rows - 1, 1).columns(2 * width - 1, 1), 0, -1e4f);
+    auto bytes = poisoned<uint8_t>("saved", rows, 2 * width), bytes_alone = copy_of(bytes);
+    auto scales = poisoned<float>("scales", rows, 2 * CEIL_DIV(width, E4M3_BLOCK));
+    auto hidden = poisoned("hidden", rows, width), d_gate_up = poisoned("d_gate_up", rows, 2 * width);
+    for (const View &out : {hidden, d_gate_up, d_hidden}) add_maximum(out);
+    auto saved_in = [&](uint8_t *data) { return Operand{(floatX *)data, FORMAT_E4M3_BLOCKS, scales, nullptr}; };
+    auto forward = [&](const Operand *out, Operand saved) { OP(swiglu_forward)(out, &saved, gate_up, rows, width); };
+    Action backward = [&] {
+        Operand saved = saved_in(bytes);
+        OP(swiglu_backward)(d_gate_up.operand(), d_hidden.operand(), d_hidden, &saved, rows, width);
+    };
+    run_both([&] { forward(hidden.operand(), saved_in(bytes)), backward(); });
+    expect_twin_bits(bytes);
+    expect_twin_bits(scales);
+    for (const View &out : {hidden, d_gate_up, d_hidden}) expect_close(out, ROUNDED_ONCE), expect_maximum(out);
+    run_gpu([&] { forward(nullptr, saved_in(bytes_alone)); });
+    expect_same_bits(bytes_alone, bytes);
+    time_gpu("forward", [&] { forward(hidden.operand(), saved_in(bytes)); });
+    time_gpu("backward", backward);
+}
+
 CASES {
     for (int width : {8, 1536, 2056}) add_case(SMALL, text("swiglu 37 x %d", width), [=] { check_swiglu(37, width); });
-    for (int width : {3584, 17408})
-        add_case(LARGE, text("swiglu 8192 x %d", width), [=] { check_swiglu(8192, width); });
+    for (int width : {16, 1168})
+        add_case(SMALL, text("swiglu fp8 37 x %d", width), [=] { check_saving_e4m3(37, width); });
+    add_case(LARGE, "swiglu 8192 x 17408", [] { check_swiglu(8192, 17408); });
+    add_case(LARGE, "swiglu fp8 8192 x 17408", [] { check_saving_e4m3(8192, 17408); });
 }

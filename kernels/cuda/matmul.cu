@@ -142,8 +142,7 @@ static auto fields(ProductShape s) {
 static cublasLtMatmulAlgo_t choose_algorithm(const Product &product) {
     bool as_tuned = product.alignment == FULL_ALIGNMENT && sms_left_to_collectives() == 0;
     for (const TunedProducts &table : TUNED_PRODUCTS) {
-        if (!as_tuned || strcmp(table.gpu, gpu_properties().name) != 0 || table.cublas != cublasLtGetVersion())
-            continue;
+        if (!as_tuned || !table.applies()) continue;
         for (const auto &[shape, settings] : table.rows) {
             if (fields(shape) != fields(product.shape)) continue;
             if (auto algorithm = product.configure(settings)) return *algorithm;

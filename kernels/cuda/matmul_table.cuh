@@ -8,6 +8,8 @@ struct TunedProducts {
     const char *gpu;
     size_t cublas;  // cublasLtGetVersion()
     std::vector<std::pair<ProductShape, Algorithm>> rows;
+
+    bool applies() const { return strcmp(gpu, gpu_properties().name) == 0 && cublas == cublasLtGetVersion(); }
 };
 
 static const std::vector<TunedProducts> TUNED_PRODUCTS = {
