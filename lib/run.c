@@ -185,13 +185,6 @@ bool run_accepts_step(Run *run, StepReport *report) {
     progress->updates += !report->skipped;
     progress->bad_steps = finite ? 0 : progress->bad_steps + 1;
     if (!finite) warn("step %d: the loss or the gradient is not finite. The weights stay as they were.", report->step);
-    if (progress->bad_steps >= MAX_BAD_STEPS) {
-        metrics_step(&run->metrics, report);
-        fail_run(
-            "the loss or the gradient was not finite in %d steps in a row. Lower --lr, check the model's weights, "
-            "and go on from an earlier checkpoint.",
-            progress->bad_steps);
-    }
     return !report->skipped;
 }
 
@@ -199,6 +192,12 @@ static bool minutes_have_passed(double minutes, double seconds) { return minutes
 
 bool run_goes_on(Run *run, const State *state) {
     const Options *o = run->options;
+    if (run->progress.bad_steps >= MAX_BAD_STEPS) {
+        fail_run(
+            "the loss or the gradient was not finite in %d steps in a row. Lower --lr, check the model's weights, and "
+            "go on from an earlier checkpoint.",
+            run->progress.bad_steps);
+    }
     enum { SIGNALLED, OUT_OF_TIME, SAVE_IS_DUE, N_VOTES };
     double votes[N_VOTES] = {signal_received(), minutes_have_passed(o->time_limit_minutes, seconds_since_start()),
                              minutes_have_passed(o->save_minutes, seconds_now() - run->last_saved)};

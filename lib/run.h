@@ -30,10 +30,11 @@ void run_check(const Run *run, int n_steps, const ParameterTable *trained, uint6
 // Loads the trained state from the checkpoint or from `fresh_weights`, and only then makes --out this run's.
 void run_start(Run *run, State *state, Source fresh_weights, double peak_flops);
 
-// Counts a step and returns whether it may change the weights. Ends the run after several bad steps in a row.
+// Counts a step and returns whether it may change the weights.
 bool run_accepts_step(Run *run, StepReport *report);
 
-// Saves if that is due. Returns false if a signal or the time limit has ended the run.
+// Saves if that is due. Returns false if a signal or the time limit has ended the run. Several bad steps in a row
+// end it as a failure.
 bool run_goes_on(Run *run, const State *state);
 
 // For --export-from: claims --out, verifies the checkpoint, and takes its options as --resume would.
