@@ -21,7 +21,7 @@ fetch_model() {
     [ "$status" = 1 ] || return "$status"
     echo "$name could not be downloaded. Training a tiny Qwen3.5 with random weights instead."
     model=$work/tiny-qwen3.5
-    learning=(--lr 1e-3 --epochs 2)
+    learning=(--lr 2e-3 --epochs 2)
     rm -rf "$model"
     scripts/python.sh scripts/make_tiny_model.py "$model"
 }
