@@ -47,7 +47,7 @@ linker := $(if $(filter 1,$(MPI)),$(MPICC),$(CC))
 libs := $(if $(filter cuda,$(BACKEND)),$(nccl_libs) $(cuda_libs),$(cpu_libs)) -lm -pthread $(sanitizers) $(LDFLAGS)
 
 # An archive has no .git, and may lie inside another repository; git wrote its commit into a file.
-version := $(shell sed -n 's/^.define VERSION "\(.*\)"/\1/p' lib/version.c)
+version := $(shell sed -n 's/^.define VERSION "\(.*\)".*/\1/p' lib/version.c)
 commit := $(shell $(if $(wildcard .git),git describe --always --dirty --abbrev=12 --exclude='*',\
 	grep -o '^[0-9a-f]\{12\}' lib/version_commit.txt) 2>/dev/null)
 

@@ -38,7 +38,7 @@ GPU_PANELS = {
     "memory_gib": "GPU memory (GiB)",
 }
 HEAT = {"sw_thermal", "hw_thermal"}
-SMOOTHED_POINTS = 100  # a longer series is drawn faintly, under its means over this many stretches
+SMOOTHED_POINTS = 100  # a much longer series is drawn as its means over this many stretches
 EVENTS_SUFFIX = ".train_qwen"
 
 
@@ -105,32 +105,36 @@ class Run:
         self.writer = None
 
 
-def draw_series(axes: Axes, series: Series, colour: str, width: float, smooth: bool) -> None:
+def draw_series(axes: Axes, series: Series, colour: str, width: float, with_raw: bool) -> tuple[float, float]:
+    """Returns the line's last point."""
     points = np.array(list(series.items()))
-    if smooth and len(points) >= 3 * SMOOTHED_POINTS:
-        axes.plot(*points.T, color=colour, linewidth=0.5, alpha=0.2)
+    if len(points) >= 3 * SMOOTHED_POINTS:
+        if with_raw:
+            axes.plot(*points.T, color=colour, linewidth=0.5, alpha=0.25)
         stretches = np.array_split(points[np.isfinite(points[:, 1])], SMOOTHED_POINTS)
         points = np.array([stretch.mean(axis=0) for stretch in stretches if len(stretch)]).reshape(-1, 2)
     axes.plot(*points.T, color=colour, linewidth=width, marker="o" if len(points) <= 30 else "", markersize=3)
+    return (points[-1, 0], points[-1, 1]) if len(points) else (math.nan, math.nan)
 
 
 def draw_ranks(axes: Axes, run: Run, key: str, colour: str) -> None:
-    """A line a rank. The rank that stands out most is named."""
+    """A line a rank. One that is far from all the others is named."""
     ranks = {tag.partition("/")[2]: series for tag, series in run.series.items() if tag.startswith(f"{key}/")}
-    means = {}
+    means, ends = {}, {}
     for rank, series in ranks.items():
-        draw_series(axes, series, colour, 0.7, smooth=False)
+        ends[rank] = draw_series(axes, series, colour, 0.7, with_raw=False)
         if finite := [value for value in series.values() if math.isfinite(value)]:
             means[rank] = float(np.mean(finite))
         hot = [step for step, is_hot in run.series[f"throttled_for_heat/{rank}"].items() if is_hot]
         if key == "temperature_c" and hot:
-            axes.plot(hot, [series[step] for step in hot], "x", color="red", markersize=4)
+            marked = hot[:: math.ceil(len(hot) / 30)]
+            axes.plot(marked, [series[step] for step in marked], "x", color="red", markersize=4)
     if len(means) > 2:
         usual = float(np.median(list(means.values())))
-        odd = max(means, key=lambda rank: abs(means[rank] - usual))
-        if abs(means[odd] - usual) > 0.03 * usual:
-            last = list(ranks[odd].items())[-1]
-            axes.annotate(odd.replace("_", " "), last, (0, 6), textcoords="offset points", ha="right", fontsize=9)
+        *_, (second, _), (furthest, odd) = sorted((abs(mean - usual), rank) for rank, mean in means.items())
+        if furthest > max(0.03 * usual, 2 * second):
+            name = odd.replace("_", " ")
+            axes.annotate(name, ends[odd], (4, 0), textcoords="offset points", va="center", color=colour)
 
 
 def draw(runs: list[Run]) -> Figure:
@@ -150,7 +154,7 @@ def draw(runs: list[Run]) -> Figure:
             if key in GPU_PANELS:
                 draw_ranks(axes, run, key, f"C{colour}")
             elif key in run.series:
-                draw_series(axes, run.series[key], f"C{colour}", 1.5, smooth=key not in ("lr", "val_loss"))
+                draw_series(axes, run.series[key], f"C{colour}", 1.5, with_raw=True)
         if not axes.lines:
             axes.set_yticks([])
             axes.text(0.5, 0.5, "none so far", transform=axes.transAxes, ha="center", color="grey")
