@@ -662,10 +662,16 @@ static void layers_backward(Model *model) {
         end_unit(model, layer->unit, true);
     }
     if (model->table.frozen) return;
+
+    const Config *c = &model->config;
+    const DevicePack *pack = &model->pack;
     const int embedding = unit_of(model, model->embedding);
-    embedding_backward(shard_gradient(&model->shards, embedding), model->scratch.d_residual.data, model->pack.tokens,
-                       model->pack.rows_by_token, model->pack.layout.rows, model->config.vocabulary,
-                       model->config.channels);
+    floatX *d_table = shard_gradient(&model->shards, embedding);
+    embedding_backward(d_table, model->scratch.d_residual.data, pack->tokens, pack->rows_by_token, pack->layout.rows,
+                       c->vocabulary, c->channels);
+    if (c->pad_token >= 0) {
+        device_zero(d_table + (size_t)c->pad_token * c->channels, c->channels * sizeof(floatX), STREAM_COMPUTE);
+    }
     shard_reduce(&model->shards, embedding);
 }
 

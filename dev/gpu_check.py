@@ -8,6 +8,7 @@ import contextlib
 import importlib.util
 import os
 import shutil
+import statistics
 import sys
 import tempfile
 import threading
@@ -25,7 +26,9 @@ from make_tiny_model import DEMO_CHATS, PRESETS, ModelSpec, make_model
 from trainer import CheckFailed, Run
 
 # Stored in fp32, so that an export shows every bit of the master weights.
-SMALL_QWEN = replace(PRESETS["qwen3_5"], dtype="F32")
+SMALL_QWEN = replace(PRESETS["qwen3_5"], dtype="F32", ffn=144)
+FP8_QWEN = replace(PRESETS["qwen3_5"], hidden=512, ffn=1040)
+FP8_ERROR_RATIO = 1.25  # of the GPU's median gradient error to that of the CPU's emulation
 TRAINING = ("--steps", 4, "--lr", 1e-3, "--schedule", "constant", "--warmup", 0)
 # Another rank count rounds the bf16 gradients differently, and changes nothing else. On the CPU that moves the loss
 # by up to 2e-3 and the gradient norm by 3e-3, while the loss falls by 3.
@@ -131,8 +134,8 @@ def check_kernels(part: Part, build: str, tool: str | None = None) -> str:
     return last_line(part.run(*sanitizer(tool), program, "--quick") if tool else part.run(program))
 
 
-def check_training_memory(part: Part) -> str:
-    flags = part.prepare_random(packs=2)
+def check_training_memory(part: Part, *mode: object) -> str:
+    flags = (*part.prepare_random(packs=2), *mode)
     return last_line(part.train("out", *flags, "--steps", 1, "--batch", 2, tool=sanitizer("memcheck")))
 
 
@@ -153,8 +156,57 @@ def check_against_transformers(part: Part, spec: ModelSpec) -> str:
     return comparison.summary()
 
 
-def check_same_bits(part: Part) -> str:
-    flags = (*part.prepare_random(packs=4), "--steps", 2, "--batch", 2, "--lr", 1e-3)
+def check_adapters(part: Part) -> str:
+    model = make_model(part.work / "model", PRESETS["qwen3_5"])
+    with TRANSFORMERS_LOCK:
+        import check_model
+        import lora_reference
+        import reference
+
+        adapter = lora_reference.write_adapter(model, part.work / "adapter", 16)
+    rows = check_model.edge_rows(model, part.options.tokens)
+    step = check_model.trainer_step([part.options.trainer], model, rows, part.work, "--lora-from", adapter)
+    with TRANSFORMERS_LOCK:
+        comparison = lora_reference.compare(step, model, adapter, rows, reference.default_device())
+    part.log(comparison.table())
+    require(not comparison.failures(), "\n".join([*comparison.failures(), comparison.summary()]))
+    return comparison.summary()
+
+
+def check_fp8_error(part: Part, with_adapters: bool) -> str:
+    """Both errors are against the fp32 CPU build without FP8."""
+    model = make_model(part.work / "model", FP8_QWEN)
+    with TRANSFORMERS_LOCK:
+        import check_model
+        import lora_reference
+
+        lora = ["--lora-from", lora_reference.write_adapter(model, part.work / "adapter", 16)] if with_adapters else []
+    rows = check_model.edge_rows(model, part.options.tokens)
+    cpu = ["env", "OMP_NUM_THREADS=4", part.options.build / "cpu-fp32/train_qwen"]
+    exact = check_model.trainer_step(cpu, model, rows, part.work / "exact", *lora)
+
+    def median_error(launch: Sequence[object], name: str) -> float:
+        step = check_model.trainer_step(launch, model, rows, part.work / name, "--fp8", *lora)
+        return statistics.median(check_model.Errors.between(step, exact).gradients.values())
+
+    emulated, found = median_error(cpu, "emulated"), median_error([part.options.trainer], "gpu")
+    summary = f"median gradient error {found:.4f}, emulated {emulated:.4f}: {found / emulated:.3f}x"
+    require(emulated / FP8_ERROR_RATIO <= found <= emulated * FP8_ERROR_RATIO, summary)
+    return summary
+
+
+def check_fp8_ranks(part: Part, *mode: object) -> str:
+    """One step: FP8 amplifies any rounding of the weights, so later ones drift apart faster than in bf16."""
+    flags = (*part.prepare_random(packs=4), "--steps", 1, "--batch", 3, "--fp8", *mode)
+    alone, shared = part.train("alone", *flags), part.train("shared", *flags, "--shard-ranks", 2, ranks=2)
+    errors = {key: abs(shared.series(key)[0] / alone.series(key)[0] - 1) for key in ("loss", "grad_norm")}
+    summary = f"2 ranks against 1: the loss within {errors['loss']:.1e}, the norm within {errors['grad_norm']:.1e}"
+    require(errors["loss"] <= 1e-7 and errors["grad_norm"] <= 2**-9, summary)
+    return summary
+
+
+def check_same_bits(part: Part, *mode: object) -> str:
+    flags = (*part.prepare_random(packs=4), *mode, "--steps", 2, "--batch", 2, "--lr", 1e-3)
     first = part.train("first", *flags, "--recompute", "none", "--dump-grads", "first.safetensors")
     levels = ["none", "light", "mlp", "full", "auto"]
     for level in levels:
@@ -196,6 +248,8 @@ PARTS: dict[str, Callable[[Part], str]] = {
     "nccl-resume": check_resuming_on_other_ranks,
     "nccl-2x2": partial(check_ranks, ranks=4, shard_ranks=2),
     "nccl-self-check": check_self_check,
+    "nccl-fp8": check_fp8_ranks,
+    "nccl-fp8-lora": lambda part: check_fp8_ranks(part, "--lora-rank", 8),
     "kernels-native": partial(check_kernels, build="cuda-bf16"),
     "kernels-portable": partial(check_kernels, build="cuda-bf16-portable"),
     "racecheck-native": partial(check_kernels, build="cuda-bf16", tool="racecheck"),
@@ -203,9 +257,14 @@ PARTS: dict[str, Callable[[Part], str]] = {
     "memcheck-native": partial(check_kernels, build="cuda-bf16", tool="memcheck"),
     "memcheck-portable": partial(check_kernels, build="cuda-bf16-portable", tool="memcheck"),
     "memcheck-training": check_training_memory,
+    "memcheck-fp8-lora": lambda part: check_training_memory(part, "--fp8", "--lora-rank", 3),
     "bits-repeat": check_same_bits,
+    "bits-fp8": lambda part: check_same_bits(part, "--fp8"),
     "bits-resume": check_resuming,
     "model-qwen3_5": partial(check_against_transformers, spec=PRESETS["qwen3_5"]),
+    "model-lora": check_adapters,
+    "model-fp8": partial(check_fp8_error, with_adapters=False),
+    "model-fp8-lora": partial(check_fp8_error, with_adapters=True),
     "model-qwen3": partial(check_against_transformers, spec=PRESETS["qwen3"]),
     "model-llama": partial(check_against_transformers, spec=replace(PRESETS["llama"], tied=True)),
 }
@@ -235,7 +294,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="dev/gpu_check.sh", description=__doc__, epilog=f"parts: {' '.join(PARTS)}")
     add = parser.add_argument
     add("words", nargs="*", metavar="WORD", help="run only the parts whose names contain one of these")
-    add("--build", type=path, default=trainer.ROOT / "build", help="holds cuda-bf16/ and cuda-bf16-portable/")
+    add("--build", type=path, default=trainer.ROOT / "build", help="holds cuda-bf16/, cuda-bf16-portable/, cpu-fp32/")
     add("--trainer", type=path, help="default: BUILD/cuda-bf16/train_qwen")
     add("--logs", type=path, help="gets one file a part (default: BUILD/gpu-check)")
     add("--chats", type=path, default=DEMO_CHATS, help="what the NCCL ranks train on (default: the demo's chats)")

@@ -149,6 +149,8 @@ Config config_from_json(const Json *root) {
     config.ffn = read_size(text, "intermediate_size", 1 << 20, 8);
     config.n_layers = read_size(text, "num_hidden_layers", MAX_LAYERS, 1);
     config.tied = json_bool_or(root, "tie_word_embeddings", json_bool_or(text, "tie_word_embeddings", false));
+    config.pad_token = (int)json_int_or(text, "pad_token_id", -config.vocabulary, config.vocabulary - 1, -1);
+    if (config.pad_token < 0 && json_find(text, "pad_token_id")) config.pad_token += config.vocabulary;
     config.norm_offset = family->is_hybrid ? 1 : 0;
     config.norm_eps = (float)read_positive(text, "rms_norm_eps", 1e-6);
     read_layer_types(&config, text, family);

@@ -13,6 +13,7 @@ typedef struct {
     int vocabulary, channels, ffn, n_layers;
     bool is_attention[MAX_LAYERS];  // else Gated DeltaNet
     bool tied;                      // the head is the embedding
+    int pad_token;                  // or -1. As in transformers, looking it up gives the embedding no gradient
     bool has_qk_norms;
     float norm_offset, norm_eps;  // a norm's scale is norm_offset + weight
     double rope_theta;
