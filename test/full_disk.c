@@ -12,6 +12,8 @@
 
 #define LAST_BYTES 1000
 
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): the C library uses reserved ones
+
 ssize_t pwrite(int descriptor, const void *data, size_t bytes, off_t offset) {
     char link[64], path[PATH_MAX] = "";
     snprintf(link, sizeof link, "/proc/self/fd/%d", descriptor);
@@ -33,3 +35,4 @@ int statvfs(const char *path, struct statvfs *disk) {
     if (free_bytes) disk->f_frsize = 1, disk->f_bavail = strtoull(free_bytes, NULL, 10);
     return result;
 }
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
