@@ -11,21 +11,21 @@ struct Matrices {
     Array<floatX> a = s.a_transposed ? normal("a", s.k, s.m) : normal("a", s.m, s.k);
     Array<floatX> b = s.b_transposed ? normal("b", s.n, s.k, 0.05f) : normal("b", s.k, s.n, 0.05f);
     Array<floatX> out = s.accumulate ? normal("out", s.m, s.n) : poisoned("out", s.m, s.n);
-    Array<float> scales =
-        poisoned<float>("scales", 1, 3);  // a maximum, then a's and b's, which are not 16-byte aligned
+    Array<float> maximum = poisoned<float>("maximum", 1, 1);
+    Array<float> a_scale = poisoned<float>("a's scale", 1, 1), b_scale = poisoned<float>("b's scale", 1, 1);
 
     // Leaves the bytes at the start of each array.
     void cast_to_e4m3() {
         for (Array<floatX> *x : {&a, &b}) {
             Array<floatX> values = copy_of(*x);
-            measure_maximum(scales, values, x->n_rows * x->n_columns);
-            cast_e4m3((uint8_t *)(floatX *)*x, nullptr, scales + (x == &a ? 1 : 2), values, scales, x->n_rows,
+            measure_maximum(maximum, values, x->n_rows * x->n_columns);
+            cast_e4m3((uint8_t *)(floatX *)*x, nullptr, x == &a ? a_scale : b_scale, values, maximum, x->n_rows,
                       x->n_columns);
         }
     }
 
-    Operand left() const { return {a, s.inputs == IN_BF16 ? FORMAT_FLOATX : FORMAT_E4M3, scales + 1, nullptr}; }
-    Operand right() const { return {b, left().format, scales + 2, nullptr}; }
+    Operand left() const { return {a, s.inputs == IN_BF16 ? FORMAT_FLOATX : FORMAT_E4M3, a_scale, nullptr}; }
+    Operand right() const { return {b, left().format, b_scale, nullptr}; }
 
     void multiply() {
         Operand x = left(), y = right();
