@@ -39,7 +39,7 @@ struct GradientShared {
 
 // A thread's own parts of GateSums.
 struct ThreadSums {
-    float from_row[2], after_row[2], states;
+    float from_row[2], after_row[2], diagonal[2], states;
 };
 
 // sum += [factors] x, and dots += the dot products of that term's rows with those of `with`.
@@ -85,20 +85,28 @@ DEVICE void store_column_sums(float *out, float *x) {
     out[2 * lane_index() + 1] = x[1];
 }
 
-// From dO U^T and H, or dV U^T and G: adds E or F to `mixing`, and leaves this warp's GateSums.
-DEVICE void finish_head(Square &mixing, GateSums &sums, ThreadSums own, const Square &pairs, const Square &gram,
-                        const Gates &gates, int slice) {
-    float columns[16] = {}, y[2] = {gates.y[Square::row_of_half(0)], gates.y[Square::row_of_half(1)]};
+// Turns dO U^T or dV U^T into strict(E) or F, and adds E or F to `mixing`.
+DEVICE void weigh_pairs(Square &pairs, Square &mixing, ThreadSums &own, const Gates &gates, int slice) {
+    float y[2] = {gates.y[Square::row_of_half(0)], gates.y[Square::row_of_half(1)]};
+    int first_distance = Square::row(0) - Square::column(0);
 #pragma unroll
     for (int i = 0; i < pairs.SIZE; i++) {
-        int row = Square::row(i), column = Square::column(i);
-        bool on_diagonal = row == column;
-        if (on_diagonal && slice == 1) sums.update[row] = pairs[i];
-        float decay = decay_between(row, y[pairs.half(i)], column, of_column(gates.y, i));
+        int half = pairs.half(i), offset = i / 4 * 8 + i % 2 - 8 * half;  // row - column = first_distance - offset
+        bool on_diagonal = first_distance == offset;
+        if (on_diagonal) own.diagonal[half] = pairs[i];
+        float decay = decay_between(first_distance, y[half], offset, of_column(gates.y, i));
         float term = (slice == 0 ? SCALE : -1) * pairs[i] * decay;
-        float strict = on_diagonal ? 0 : term;
-        mixing[i] += slice == 0 ? term : strict;
-        float m = strict * gram[i];  // rows and columns must sum the same values, which largely cancel
+        pairs[i] = on_diagonal ? 0 : term;
+        mixing[i] += slice == 0 ? term : pairs[i];
+    }
+}
+
+// From strict(E) and H, or F and G: leaves this warp's GateSums.
+DEVICE void store_sums(GateSums &sums, ThreadSums own, const Square &pairs, const Square &gram, int slice) {
+    float columns[16] = {};
+#pragma unroll
+    for (int i = 0; i < pairs.SIZE; i++) {
+        float m = pairs[i] * gram[i];  // rows and columns must sum the same values, which largely cancel
         own.from_row[pairs.half(i)] += m;
         columns[i / 4 * 2 + i % 2] += m;
     }
@@ -106,7 +114,9 @@ DEVICE void finish_head(Square &mixing, GateSums &sums, ThreadSums own, const Sq
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         float from_row = row_sum(own.from_row[half]), after_row = row_sum(own.after_row[half]);
+        float diagonal = row_sum(own.diagonal[half]);
         if (lane_index() % 4 != 0) continue;
+        if (slice == 1) sums.update[Square::row_of_half(half)] = diagonal;
         sums.from_row[slice][Square::row_of_half(half)] = from_row;
         sums.after_row[slice][Square::row_of_half(half)] = after_row;
     }
@@ -174,29 +184,34 @@ static __global__ __launch_bounds__(BLOCK_THREADS,
     Square d_q = {}, d_k = {}, mixing = {};  // mixing is E or F
     for (int member = 0; member < group; member++) {
         ThreadSums own = {};
-        Square pairs, first, second;
+        Square pairs, term;
 #pragma unroll
         for (int part = 0; part < SLICES; part++) {
             GradientStage &stage = ring.acquire();
             auto &state = stage.state.columns<SLICE>(slice * SLICE);
-            multiply(first, stage.d_o, state);
-            multiply(second, stage.d_v, state);
-            own.states += dot_of_states(stage);
-
-            wait_products(first, second);
-            add_term(d_q, own.from_row, first, stage.gates.a, SCALE, q);
-            multiply(first, transposed(stage.updates), stage.d_state.columns<SLICE>(slice * SLICE));
+            multiply(term, stage.d_o, state);
             multiply(pairs, slice == 0 ? stage.d_o : stage.d_v, stage.updates, part > 0);
-            add_term(d_k, own.from_row, second, stage.gates.a, -1, k);
-            wait_products(first, pairs);
-            if (part == SLICES - 1) multiply(second, slice == 0 ? shared.q : shared.k, transposed(shared.k));
-            add_term(d_k, own.after_row, first, stage.gates.r, 1, k);
+            wait_products<1>(term);
+            add_term(d_q, own.from_row, term, stage.gates.a, SCALE, q);
+
+            multiply(term, stage.d_v, state);
+            own.states += dot_of_states(stage);
+            wait_products(term, pairs);
+            add_term(d_k, own.from_row, term, stage.gates.a, -1, k);
+
+            multiply(term, transposed(stage.updates), stage.d_state.columns<SLICE>(slice * SLICE));
+            wait_products(term);
+            add_term(d_k, own.after_row, term, stage.gates.r, 1, k);
             if (part == SLICES - 1) {
                 GateSums &sums = shared.sums[member % 2];
-                wait_products(second);
-                finish_head(mixing, sums, own, pairs, second, stage.gates, slice);
+                multiply(term, slice == 0 ? shared.q : shared.k, transposed(shared.k));
+                weigh_pairs(pairs, mixing, own, stage.gates, slice);
+                wait_products(term);
+                store_sums(sums, own, pairs, term, slice);
                 barrier_wait(ALL_WORKERS, WORKERS);
                 if (warp_in_block() == 0) store_gate_gradients(d_b, d_g, sums, stage.gates, place_of_member(member));
+            } else {
+                barrier_wait(ALL_WORKERS, WORKERS);  // racecheck reports dot_of_states() if release() alone follows it
             }
             ring.release();
         }
