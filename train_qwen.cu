@@ -325,7 +325,7 @@ static void take_layer_scratch(Model *model, Arena *arena, const Sizing *sizing,
     s->linear.by_rows = (uint8_t *)arena_take(arena, PART_SCRATCH, T * widest);
     s->linear.by_columns = (uint8_t *)arena_take(arena, PART_SCRATCH, model->table.frozen ? 0 : T * widest);
     s->linear.other_by_columns = (uint8_t *)arena_take(arena, PART_SCRATCH, MAX(widest * c->channels, T * widest_in));
-    s->linear.scales = arena_take_floats(arena, PART_SCRATCH, 2);
+    s->linear.scales = (Scale *)arena_take(arena, PART_SCRATCH, 2 * sizeof(Scale));
 }
 
 static void lay_out_model(void *context, Arena *arena, const Sizing *sizing) {
@@ -877,13 +877,14 @@ static void bench(Model *model, Options *options, const Device *device, RunData 
     for (int step = 0; step < warmup; step++) bench_step(model, options, data, step, NULL);
 
     device_synchronize();
-    BenchResult result = {timed, 0, 0, -seconds_now(), -launches_so_far()};
+    BenchResult result = {timed, 0, 0, -seconds_now(), -launches_so_far(), -shard_link_bytes()};
     for (int step = warmup; step < warmup + timed; step++) {
         result.flops += bench_step(model, options, data, step, &result.tokens);
     }
     device_synchronize();
     result.seconds += seconds_now();
     result.launches += launches_so_far();
+    result.link_bytes += shard_link_bytes();
 
     if (options->profile) {
         profile_start();

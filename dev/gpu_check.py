@@ -122,7 +122,10 @@ def require_following(run: Run, expected: Run, first_step: int = 1) -> str:
 
 def sanitizer(tool: str) -> list[object]:
     beside_nvcc = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "bin/compute-sanitizer"
-    return [shutil.which(beside_nvcc.name) or beside_nvcc, "--tool", tool, "--error-exitcode", 1, "--print-limit", 20]
+    program = shutil.which(beside_nvcc.name) or beside_nvcc
+    # racecheck reports hazards inside some of cuBLAS's own Hopper kernels.
+    exclusions = ["--kernel-name-exclude", "kns=nvjet"] if tool == "racecheck" else []
+    return [program, "--tool", tool, *exclusions, "--error-exitcode", 1, "--print-limit", 20]
 
 
 def last_line(finished: trainer.Finished) -> str:

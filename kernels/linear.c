@@ -17,7 +17,7 @@ void linear_forward(floatX *out, const Operand *in, const Linear *linear, int ro
         matmul(out, &hidden, false, &b, true, rows, linear->out, width, false);
     }
     if (in_fp8(linear)) {
-        Operand x = e4m3(s->by_rows, &s->scales[0]);
+        Operand x = e4m3(s->by_rows, &s->scales[0].value);
         cast_e4m3(s->by_rows, NULL, x.scale, in->data, in->maximum, rows, linear->in);
         matmul_e4m3(out, &x, &linear->weight, rows, linear->out, linear->in, width > 0, PRODUCT_FORWARD);
     } else {
@@ -37,7 +37,7 @@ void linear_backward_input(floatX *d_in, const Operand *d_out, const Linear *lin
         accumulate = true;
     }
     if (in_fp8(linear)) {
-        Operand d = e4m3(s->by_rows, &s->scales[0]), w = e4m3(s->other_by_columns, linear->weight.scale);
+        Operand d = e4m3(s->by_rows, &s->scales[0].value), w = e4m3(s->other_by_columns, linear->weight.scale);
         transpose_bytes(s->other_by_columns, (const uint8_t *)linear->weight.data, linear->out, linear->in);
         cast_e4m3(s->by_rows, linear->gradient ? s->by_columns : NULL, d.scale, d_out->data, d_out->maximum, rows,
                   linear->out);
@@ -59,7 +59,7 @@ void linear_backward_weight(const Linear *linear, const Operand *d_out, const Op
     }
     if (!linear->gradient) return;
     if (in_fp8(linear)) {
-        Operand d = e4m3(s->by_columns, &s->scales[0]), x = e4m3(s->other_by_columns, &s->scales[1]);
+        Operand d = e4m3(s->by_columns, &s->scales[0].value), x = e4m3(s->other_by_columns, &s->scales[1].value);
         cast_e4m3(NULL, s->other_by_columns, x.scale, in->data, in->maximum, rows, linear->in);
         matmul_e4m3(linear->gradient, &d, &x, linear->out, linear->in, rows, accumulate, PRODUCT_D_WEIGHT);
     } else {

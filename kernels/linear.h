@@ -13,12 +13,17 @@ typedef struct {
     floatX *hidden, *d_hidden;  // (rows, n_blocks * rank) x A^T, kept from the forward pass, and its gradient
 } Adapter;
 
+// cuBLASLt refuses a scale that is not aligned to 16 bytes.
+typedef struct __attribute__((aligned(16))) {
+    float value;
+} Scale;
+
 // Shared by all layers.
 typedef struct {
     // FP8 products need both operands contiguous along the sum, so each direction reads other copies.
     uint8_t *by_rows, *by_columns;  // an activation or a gradient, as it is and transposed
     uint8_t *other_by_columns;      // the weight or the input, transposed
-    float *scales;                  // (2) of those
+    Scale *scales;                  // (2) of those
     floatX *block_diagonal;         // (out, n_blocks * rank) B, or its gradient
 } LinearScratch;
 

@@ -20,7 +20,9 @@ void bench_print(const BenchResult *result, const Plan *plan, const Device *devi
     double measured_gib = ((double)device->free_bytes - (double)backend_free_bytes()) / 0x1p30;
     double mfu = device->peak_flops > 0 ? result->flops / result->seconds / rank_count() / device->peak_flops : 0;
     char *of_gpu = format_text(", \"measured_gib\": %.4f, \"mfu\": %.4f", measured_gib, mfu);
-    say("{\"tokens_per_second\": %.1f, \"peak_gib\": %.4f, \"launches_per_step\": %ld, \"step_seconds\": %.6f%s}", rate,
-        plan_peak_gib(plan), result->launches / result->steps, step_seconds, device->is_gpu ? of_gpu : "");
+    say("{\"tokens_per_second\": %.1f, \"peak_gib\": %.4f, \"launches_per_step\": %ld, \"step_seconds\": %.6f, "
+        "\"link_bytes_per_step\": %.0f%s}",
+        rate, plan_peak_gib(plan), result->launches / result->steps, step_seconds, result->link_bytes / result->steps,
+        device->is_gpu ? of_gpu : "");
     free(of_gpu);
 }

@@ -12,6 +12,7 @@ typedef struct {
     double flops;    // of all real ranks
     double seconds;
     long launches;
+    double link_bytes;
 } BenchResult;
 
 void bench_print(const BenchResult *result, const Plan *plan, const Device *device);

@@ -41,12 +41,12 @@ void fp8_measure_scales(State *state, int first_unit, int end_unit) {
     }
 
     uint32_t *maxima = allocate(count, sizeof *maxima);
-    float *scales = allocate(count, sizeof *scales);
+    Scale *scales = allocate(count, sizeof *scales);
     device_download(maxima, state->fp8_maxima + first, count * sizeof *maxima);
     if (state->topology.shard_ranks > 1) {
         (state->topology.emulated ? take_largest_of_all : take_largest_over_ranks)(maxima, count);
     }
-    for (int i = 0; i < count; i++) scales[i] = e4m3_scale(float_of_bits(maxima[i]));
+    for (int i = 0; i < count; i++) scales[i].value = e4m3_scale(float_of_bits(maxima[i]));
     device_upload(state->fp8_maxima + first, maxima, count * sizeof *maxima);
     device_upload(state->fp8_scales + first, scales, count * sizeof *scales);
     free(maxima), free(scales);

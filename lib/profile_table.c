@@ -38,6 +38,7 @@ static int by_stream_then_slowest(const void *a, const void *b) {
 
 static void print_op(const OpTotal *op, double step_seconds, double peak_flops, double peak_bytes) {
     bool by_flops = op->flops > 0;
+    if (strstr(op->name, "fp8")) peak_flops *= 2;
     double rate = (by_flops ? op->flops : op->bytes) / op->seconds, ceiling = by_flops ? peak_flops : peak_bytes;
     char rate_text[32] = "", share_text[16] = "";
     if (rate > 0) {
@@ -63,7 +64,7 @@ void profile_print(Profile profile, const Device *device, const Arena *arena) {
         launches += op->launches;
     }
     if (device->is_gpu) {
-        say("  ceilings: %.0f TFLOP/s from the data sheet; %.0f GB/s of a copy, measured now",
+        say("  ceilings: %.0f TFLOP/s from the data sheet, twice that in FP8; %.0f GB/s of a copy, measured now",
             device->peak_flops / 1e12, bandwidth / 1e9);
     }
     say("  the host took %.1f ms to queue the step's %s launches", 1e3 * profile.host_seconds,

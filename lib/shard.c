@@ -70,12 +70,17 @@ typedef enum { ALL_GATHER, ALL_TO_ALL } Exchange;
 static int ranks_in(const Topology *t, Group group) { return group == GROUP_SHARD ? t->shard_ranks : t->replicas; }
 static int rank_in(const Topology *t, Group group) { return group == GROUP_SHARD ? t->shard_rank : t->replica; }
 
+static double link_bytes;
+double shard_link_bytes(void) { return link_bytes; }
+
 static void exchange(const Shards *shards, Exchange kind, void *out, const void *in, size_t bytes, Group group,
                      const char *subject) {
     const Topology *topology = &shards->state.topology;
+    int ranks = ranks_in(topology, group);
+    double received = (double)bytes * (ranks - 1);
+    link_bytes += received;
     if (topology->emulated) {
-        int ranks = ranks_in(topology, group);
-        double seconds = topology->link_rate > 0 ? (double)bytes * (ranks - 1) / topology->link_rate : 0;
+        double seconds = topology->link_rate > 0 ? received / topology->link_rate : 0;
         collective_emulate(out, in, kind == ALL_GATHER ? 0 : bytes, bytes, ranks, seconds);
         return;
     }
@@ -148,7 +153,7 @@ UnitWeights shard_acquire(Shards *shards, int unit) {
 Operand shard_operand(const Shards *shards, UnitWeights weights, const Parameter *matrix) {
     if (matrix->fp8_group < 0) return operand(weights.plain + matrix->offset);
     return (Operand){(floatX *)(weights.fp8 + matrix->offset), FORMAT_E4M3,
-                     &shards->state.fp8_scales[matrix->fp8_group], NULL};
+                     &shards->state.fp8_scales[matrix->fp8_group].value, NULL};
 }
 
 void shard_release(Shards *shards, int unit) {

@@ -61,6 +61,8 @@ double shard_finish_step(Shards *shards);  // waits for it all, and returns the 
 
 void shard_weights_updated(Shards *shards, int unit);
 
+double shard_link_bytes(void);  // that collectives have brought this rank so far
+
 // Sums host values over the ranks of the topology, unless they are emulated.
 void shard_sum(const Shards *shards, double *values, int count);
 

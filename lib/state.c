@@ -37,7 +37,7 @@ void state_lay_out(State *state, Arena *arena, const ParameterTable *table, Topo
     state->shares = reallocate(state->shares, table->n_units, sizeof(Share));
     for (int u = 0; u < table->n_units; u++) lay_out_share(&state->shares[u], arena, table, u, topology);
     state->fp8_maxima = arena_take_floats(arena, PART_SMALL, table->n_fp8_groups);
-    state->fp8_scales = arena_take_floats(arena, PART_SMALL, table->n_fp8_groups);
+    state->fp8_scales = arena_take(arena, PART_SMALL, table->n_fp8_groups * sizeof(Scale));
 
     Vectors *vectors = &state->vectors;
     *vectors = (Vectors){.size = ROUND_UP(table->vector_elements, PIECE_ALIGNMENT * topology_ranks(&topology))};

@@ -1,7 +1,7 @@
 // One rank's share of the weights, gradients and optimizer state, and access to it by tensor and element.
 #pragma once
 
-#include "kernels/kernels.h"
+#include "kernels/linear.h"
 #include "lib/arena.h"
 #include "lib/parameters.h"
 
@@ -41,7 +41,8 @@ typedef struct {
     Topology topology;
     Share *shares;  // (units)
     Vectors vectors;
-    float *fp8_maxima, *fp8_scales;  // (FP8 groups) over all ranks
+    float *fp8_maxima;  // (FP8 groups) over all ranks
+    Scale *fp8_scales;
 } State;
 
 // `state` starts as zeros, and may be laid out again.

@@ -63,6 +63,8 @@ PRESETS = {
     "qwen3_5_text": TEXT_ONLY,
     "qwen3": replace(TEXT_ONLY, model_type="qwen3", layers=3, attention_interval=1, head_size=128),
     "llama": replace(TEXT_ONLY, model_type="llama", layers=2, attention_interval=1, hidden=384, heads=6, head_size=64),
+    # Wide enough to learn text, and for FP8's sums to average out as in a real model.
+    "medium": replace(TEXT_ONLY, layers=8, hidden=512, ffn=1536),
     # Four layers at the width of Qwen3.8-27B: 1.5 B parameters.
     "wide": replace(TEXT_ONLY, hidden=5120, ffn=17408, heads=24, kv_heads=4, key_heads=16, vocabulary=2048),
 }

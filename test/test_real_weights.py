@@ -1,6 +1,7 @@
 """SmolLM2-135M-Instruct's pretrained weights, on real chats and on the project's own."""
 
 import check_model
+import peft
 import pytest
 import reference
 from chatdata.shards import read_shards
@@ -43,3 +44,15 @@ def test_the_held_out_loss_falls(cpu, smollm2, tmp_path, name, held_out, steps, 
     before = reference.mean_loss(reference.load_model(smollm2), val)
     run = cpu.train("--steps", steps, "--lr", 5e-5, model=smollm2, rows=rows, val=val, tokens=tokens)
     assert run.series("val_loss")[-1] < before - 0.02
+
+
+def test_an_adapter_lowers_the_held_out_loss_under_peft(cpu, smollm2, tmp_path):
+    chats = short_chats(smollm2, "own", 192, tmp_path)
+    val, rows = chats[:4], chats[4:]
+    base = reference.load_model(smollm2)
+    before = reference.mean_loss(base, val)
+    flags = ("--lora-rank", 8, "--no-merge", "--steps", 4, "--lr", 1e-3)
+    run = cpu.train(*flags, model=smollm2, rows=rows, val=val, tokens=PACK_TOKENS)
+    after = reference.mean_loss(peft.PeftModel.from_pretrained(base, run.out / "adapter"), val)
+    assert after == pytest.approx(run.series("val_loss")[-1], abs=1e-4)
+    assert after < before - 0.02

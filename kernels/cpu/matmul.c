@@ -57,6 +57,7 @@ void matmul_e4m3(floatX *out, const Operand *a, const Operand *b, int m, int n, 
                  Direction direction) {
     (void)direction;
     CPU_OP_ON(STREAM_COMPUTE, "matmul_e4m3", 2.0 * m * n * k);
+    if (((uintptr_t)a->scale | (uintptr_t)b->scale) % 16 != 0) fail_run("a GPU would refuse this unaligned FP8 scale");
     READS(a->scale, 1);
     READS(b->scale, 1);
     product(out, *a->scale * *b->scale, a, false, b, true, m, n, k, accumulate);

@@ -29,10 +29,11 @@ static void every_value_and_every_tie_rounds_as_the_format_says(void) {
 // Returns the FP8 product's relative error, and leaves the product in `out`.
 static double fp8_error(floatX *out, floatX *x) {
     floatX *weight = random_floatx((size_t)OUT * IN, 0.1f, 1), *exact = zeros((size_t)ROWS * OUT, sizeof *exact);
-    float maxima[2], scales[3];
+    float maxima[2];
+    Scale scales[3];
     LinearScratch scratch = {.by_rows = zeros(ROWS, IN), .scales = scales};
     Linear plain = {.weight = operand(weight), .out = OUT, .in = IN, .scratch = &scratch}, fp8 = plain;
-    fp8.weight = (Operand){zeros(OUT, IN), FORMAT_E4M3, &scales[2], NULL};
+    fp8.weight = (Operand){zeros(OUT, IN), FORMAT_E4M3, &scales[2].value, NULL};
     measure_maximum(&maxima[0], weight, (size_t)OUT * IN);
     cast_e4m3((uint8_t *)fp8.weight.data, NULL, fp8.weight.scale, weight, &maxima[0], OUT, IN);
     Operand in = {x, FORMAT_FLOATX, NULL, &maxima[1]};
