@@ -40,7 +40,9 @@ struct Layer {
 
 void compare_with_twin(const Layer &layer) {
     AttentionShape shape = layer.shape;
+    add_maximum(layer.out), add_maximum(layer.d_projected);
     run_both([&] { layer.forward(); });
+    expect_maximum(layer.out);
     expect_close(layer.out, OUTPUT);
     expect_close(layer.log_sums, LOG_SUMS);
 
@@ -50,6 +52,11 @@ void compare_with_twin(const Layer &layer) {
     expect_close(layer.d_keys(), CANCELLING_GRADIENT);
     expect_close(layer.d_values(), GRADIENT);
     expect_poisoned(layer.d_projected.columns(attention_key_column(shape), layer.key_width));
+    std::vector<View> written = {layer.d_values()};
+    for (int head = 0; head < shape.heads && shape.gated; head++) {
+        written.push_back(layer.d_projected.columns((2 * head + 1) * shape.head_size, shape.head_size));
+    }
+    expect_maximum(layer.d_projected, written);
     for (int head : {0, shape.heads - 1}) {
         int column = head * attention_query_stride(shape);
         expect_poisoned(layer.d_projected.columns(column, shape.head_size));
@@ -65,10 +72,12 @@ void check_and_time(AttentionShape shape) {
     time_gpu("backward", [&] { layer.backward(layer.d_out); });
 }
 
-// Scores in the hundreds, whose exponentials overflow, and gates that are fully shut or open.
+// Scores in the hundreds, whose exponentials overflow, and gates that are fully shut or open. With values this
+// large, d_projected's maximum is a gate's.
 void check_extremes(AttentionShape shape) {
     Layer layer(shape, {200, 56});
     fill_normal(layer.qk.rows(100, 20), 10, 0);
+    fill_normal(layer.projected.columns(attention_value_column(shape), layer.key_width), 64, 0);
     fill_uniform(layer.projected.rows(0, 4).columns(0, attention_key_column(shape)), -200, 200);
     compare_with_twin(layer);
 }

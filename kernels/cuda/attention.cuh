@@ -2,6 +2,7 @@
 // side of its example STEP rows at a time.
 #pragma once
 
+#include "kernels/cuda/maximum.cuh"
 #include "kernels/cuda/runtime.cuh"
 #include "kernels/cuda/tiles.cuh"
 
@@ -136,13 +137,21 @@ DEVICE void await_tiles() {
     __syncthreads();
 }
 
-// Writes a warpgroup's result through a tile that only this warpgroup's finished products have read.
+// Writes a warpgroup's result through a tile that only this warpgroup's finished products have read, and raises
+// `maximum` unless it is NULL.
 template <int HEAD>
 DEVICE void write_result(HeadRows<bf16> destination, int offset, const Accumulator<HEAD> &result,
-                         SharedTile<TILE_ROWS, HEAD> &staging) {
+                         SharedTile<TILE_ROWS, HEAD> &staging, float *maximum = nullptr) {
     int barrier = 1 + warpgroup_index();
     barrier_wait(barrier, WARPGROUP);
     store_registers(staging, rounded(result));
     barrier_wait(barrier, WARPGROUP);
-    store_tile<WARPGROUP>(destination.row(offset), destination.stride, staging, destination.length - offset);
+    Maximum largest;
+    for_each_piece<WARPGROUP>(staging, destination.stride, [&](uint4 piece, int row, ptrdiff_t at) {
+        if (offset + row >= destination.length) return;
+        *reinterpret_cast<uint4 *>(destination.row(offset) + at) = piece;
+        largest.see(piece);
+    });
+    __syncwarp();
+    largest.raise(maximum);
 }

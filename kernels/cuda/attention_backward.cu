@@ -6,7 +6,8 @@
 namespace {
 
 struct Arguments {
-    bf16 *d_qk, *d_projected, *d_out;
+    Operand d_projected;
+    bf16 *d_qk, *d_out;
     float *row_terms;
     const bf16 *out, *qk, *projected;
     const float *log_sums;
@@ -70,6 +71,7 @@ DEVICE void gate_backward(SharedTile<TILE_ROWS, HEAD> &tile, float *row_terms, c
             if (valid(pass) && a.shape.gated) gates[pass][panel] = *piece(place.gates(a.projected), pass, panel);
         }
     }
+    Maximum largest;
     wait_copies();  // a thread reads back the pieces that it copied itself
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
@@ -81,7 +83,8 @@ DEVICE void gate_backward(SharedTile<TILE_ROWS, HEAD> &tile, float *row_terms, c
             term += piece_backward(d_out, d_gate, outs[pass][panel], gates[pass][panel]);
             if (a.shape.gated && valid(pass)) {
                 *in_tile = *piece(place.outputs(a.d_out), pass, panel) = d_out;
-                *piece(place.gates(a.d_projected), pass, panel) = d_gate;
+                *piece(place.gates(a.d_projected.data), pass, panel) = d_gate;
+                for (uint32_t pair : d_gate.pairs) largest.see(pair);
             }
         }
         term = row_sum(term);
@@ -91,6 +94,8 @@ DEVICE void gate_backward(SharedTile<TILE_ROWS, HEAD> &tile, float *row_terms, c
             if (valid(pass)) place.row_values(a.row_terms, a.rows)[place.offset + row] = term;
         }
     }
+    __syncwarp();
+    if (a.shape.gated) largest.raise(a.d_projected.maximum);
 }
 
 template <int HEAD, int HEADS>
@@ -229,7 +234,8 @@ __global__ void __launch_bounds__(2 * WARPGROUP) attention_key_gradient_kernel(A
         wait_products(gradient);
     }
     if (side) scale_rows(gradient, SCORE_SCALE<HEAD>, SCORE_SCALE<HEAD>);
-    write_result(side ? place.keys(a.d_qk) : place.values(a.d_projected), tile.offset, gradient, shared.own[side]);
+    write_result(side ? place.keys(a.d_qk) : place.values(a.d_projected.data), tile.offset, gradient, shared.own[side],
+                 side ? nullptr : a.d_projected.maximum);
 }
 
 }  // namespace
@@ -238,8 +244,8 @@ void attention_backward(floatX *d_qk, const Operand *d_projected, floatX *d_out,
                         const float *log_sums, const floatX *qk, const floatX *projected, AttentionShape shape,
                         const PackLayout *pack) {
     OpScope scope("attention_backward", 10 * pack->causal_pairs * attention_out_width(shape), 0);
-    Arguments arguments = {d_qk,      d_projected->data, d_out,       scratch, out,       qk,
-                           projected, log_sums,          pack->tiles, shape,   pack->rows};
+    Arguments arguments = {to_fill(d_projected), d_qk,  d_out,     scratch, out, qk, projected, log_sums,
+                           pack->tiles,          shape, pack->rows};
     with_block_shape(shape, [&](auto head_size, auto heads) {
         launch(attention_query_gradient_kernel<head_size, heads>, pack->n_tiles * shape.heads / heads,
                heads * WARPGROUP, sizeof(QueryShared<head_size, heads>), arguments);
