@@ -15,7 +15,8 @@ from trainer import Row
 def write_adapter(model: Path, folder: Path, rank: int, modules: Any = "all-linear", **settings: Any) -> Path:
     """PEFT writes an adapter whose B is random too: with B at zero, A would have no gradient."""
     torch.manual_seed(0)
-    config = peft.LoraConfig(r=rank, lora_alpha=1.5 * rank, target_modules=modules, task_type="CAUSAL_LM", **settings)
+    alpha = (3 * rank + 1) // 2
+    config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=modules, task_type="CAUSAL_LM", **settings)
     adapted = peft.get_peft_model(reference.load_model(model), config)
     with torch.no_grad():
         for name, weight in adapted.named_parameters():

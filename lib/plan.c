@@ -115,13 +115,13 @@ Plan plan_memory(const Options *options, const Device *device, Sizing needs, Reh
     Planner planner = {rehearsal, device->is_gpu ? sizeof(bf16) : sizeof(floatX), memory_budget(options, device)};
     int ranks = options->world ? options->world : rank_count();
     int group = options->shard_ranks ? options->shard_ranks : ranks_in_node(options);
-    Plan plan = {0};
-    int fewest = options->lora_rank && !options->shard_ranks ? 1 : group;  // frozen weights need not travel at all
-    for (int shard_ranks = fewest; shard_ranks <= ranks; shard_ranks += group - shard_ranks % group) {
-        if (ranks % shard_ranks != 0) continue;
+    int shard_ranks = options->lora_rank && !options->shard_ranks ? 1 : group;  // frozen weights need not travel at all
+    needs.topology = topology_of(ranks, shard_ranks, options);
+    Plan plan = keep_what_fits(&planner, needs, options->recompute);
+    while (!plan.fits && !options->shard_ranks && ++shard_ranks <= ranks) {
+        if (shard_ranks % group != 0 || ranks % shard_ranks != 0) continue;
         needs.topology = topology_of(ranks, shard_ranks, options);
         plan = keep_what_fits(&planner, needs, options->recompute);
-        if (plan.fits || options->shard_ranks) break;
     }
     if (plan.fits) return plan;
 

@@ -3,6 +3,7 @@
 void add_norm_forward(const Operand *normed, floatX *sum, const floatX *x, const floatX *branch, const Norm *norm,
                       int rows, int width) {
     CPU_OP("add_norm_forward");
+    assert(width > 0);
     size_t n = (size_t)rows * width;
     READS(x, n);
     READS(branch, n);
@@ -25,6 +26,7 @@ void add_norm_forward(const Operand *normed, floatX *sum, const floatX *x, const
 void add_norm_backward(const Operand *d_sum, const Operand *normed_again, const floatX *d_normed, const floatX *sum,
                        const Norm *norm, int rows, int width, bool accumulate) {
     CPU_OP("add_norm_backward");
+    assert(width > 0);
     size_t n = (size_t)rows * width;
     READS(d_normed, n);
     READS(sum, n);

@@ -2,6 +2,7 @@
 // same calls would be safe on a GPU's streams.
 #pragma once
 
+#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 

@@ -47,6 +47,7 @@ static void l2_norm_backward(float *d, const float *c, int n) {
 // One head of one example. d_x, d_out and x are (length, n); d_out is left undefined.
 static void head_backward(float *d_x, float *d_weight, float *d_out, const float *x, const float *weight, int length,
                           int n, bool normed) {
+    assert(n > 0);
     for (int t = 0; t < length; t++) {
         float before_silu[n], c[n], *d = d_out + (size_t)t * n;
         convolve(before_silu, x, weight, t, n);

@@ -11,6 +11,7 @@ static void rotate(float *head, const float *rope, int position, int rotary_size
     int half = rotary_size / 2;
     const float *cosines = rope + (size_t)position * rotary_size, *sines = cosines + half;
     for (int i = 0; i < half; i++) {
+        // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): rotary_size is at most the size of a head
         float first = head[i], second = head[i + half], sine = direction * sines[i];
         head[i] = first * cosines[i] - second * sine;
         head[i + half] = second * cosines[i] + first * sine;

@@ -1,4 +1,4 @@
-"""The shell scripts and the hub, which a loopback server and a hand-made cache stand in for."""
+"""The shell scripts and the hub, which a loopback server and a made-up cache stand in for."""
 
 import hashlib
 import http.server
