@@ -122,10 +122,7 @@ def require_following(run: Run, expected: Run, first_step: int = 1) -> str:
 
 def sanitizer(tool: str) -> list[object]:
     beside_nvcc = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "bin/compute-sanitizer"
-    program = shutil.which(beside_nvcc.name) or beside_nvcc
-    # racecheck reports hazards inside some of cuBLAS's own Hopper kernels.
-    exclusions = ["--kernel-name-exclude", "kns=nvjet"] if tool == "racecheck" else []
-    return [program, "--tool", tool, *exclusions, "--error-exitcode", 1, "--print-limit", 20]
+    return [shutil.which(beside_nvcc.name) or beside_nvcc, "--tool", tool, "--error-exitcode", 1, "--print-limit", 20]
 
 
 def last_line(finished: trainer.Finished) -> str:
@@ -134,7 +131,9 @@ def last_line(finished: trainer.Finished) -> str:
 
 def check_kernels(part: Part, build: str, tool: str | None = None) -> str:
     program = part.options.build / build / "kernel_check"
-    return last_line(part.run(*sanitizer(tool), program, "--quick") if tool else part.run(program))
+    # The matmul cases run cuBLAS's kernels alone, and racecheck reports hazards inside some of those.
+    cases = ["--quick", *(["--skip", "matmul"] if tool == "racecheck" else [])]
+    return last_line(part.run(*sanitizer(tool), program, *cases) if tool else part.run(program))
 
 
 def check_training_memory(part: Part, *mode: object) -> str:

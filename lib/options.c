@@ -51,7 +51,7 @@ static void declare_flags(Options *o) {
         flag_int("seed", &o->seed, 0, INT_MAX, "of the data's order and of stochastic rounding"),
 
         flag_section("AdamW"),
-        flag_default_as(flag_double("lr", &adam->lr, 0, INFINITY, "peak learning rate"), "1e-5; 2e-4 with LoRA"),
+        flag_double("lr", &adam->lr, 0, INFINITY, "peak learning rate; with LoRA, 2e-4 unless given"),
         flag_choice("schedule", SCHEDULE_CHOICES, &adam->schedule, "of the rate, after warm-up"),
         flag_default_as(flag_int("warmup", &adam->warmup, 0, INT_MAX, "steps in which the rate rises"), "3% of the steps"),
         flag_double("beta1", &adam->beta1, 0, ALMOST_ONE, "decay of the first moment"),

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(not HAS_GPU, reason="no NVIDIA GPU")
 
 
 @pytest.fixture(scope="module")
-def gpu_check(build_folder):
+def gpu_check(build_folder, cpu):
     make("BACKEND=cuda", f"BUILD={build_folder}/cuda-bf16", "program", "kernel-check").succeeded()
     make("BACKEND=cuda", f"BUILD={build_folder}/cuda-bf16-portable", "PORTABLE=1", "kernel-check").succeeded()
     return execute([ROOT / "dev/gpu_check.sh", "--build", build_folder])

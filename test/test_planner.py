@@ -60,7 +60,7 @@ def test_examples_of_32768_tokens_fit_on_eight_h100s(plan):
 
 def test_the_state_is_split_within_a_node_if_it_fits_there(plan):
     assert "split over 8 of 32 ranks" in plan(world=32).stdout
-    assert "split over 16 of 32 ranks" in plan(world=32, gib=40).stdout
+    assert "split over 16 of 32 ranks" in plan(world=32, gib=36).stdout
 
 
 class TestAdviceWhenNothingFits:

@@ -1,4 +1,4 @@
-// kernel_check [--quick] [WORD...] runs the cases whose names contain one of the words, or all of them.
+// kernel_check [--quick] [--skip WORD] [WORD...] runs the cases whose names contain one of the words, or all of them.
 // A case's line gives each result's relative L2 error against the CPU twin (overall/worst row), then the speed.
 #include <dlfcn.h>
 #include <malloc.h>
@@ -170,12 +170,14 @@ static bool passes(const Case &c) {
 }
 
 int main(int argc, char **argv) {
-    std::vector<std::string> words;
+    std::vector<std::string> words, skipped;
     for (int i = 1; i < argc; i++) {
         if (strcmp(argv[i], "--quick") == 0) {
             quick = true;
+        } else if (strcmp(argv[i], "--skip") == 0 && i + 1 < argc) {
+            skipped.push_back(argv[++i]);
         } else if (argv[i][0] == '-') {
-            fail_input("unknown flag %s. Usage: kernel_check [--quick] [WORD...]", argv[i]);
+            fail_input("unknown flag %s. Usage: kernel_check [--quick] [--skip WORD] [WORD...]", argv[i]);
         } else {
             words.push_back(argv[i]);
         }
@@ -184,6 +186,7 @@ int main(int argc, char **argv) {
     for (const Case &c : cases()) {
         auto in_name = [&](const std::string &word) { return c.name.find(word) != std::string::npos; };
         bool named = words.empty() || std::any_of(words.begin(), words.end(), in_name);
+        if (std::any_of(skipped.begin(), skipped.end(), in_name)) continue;
         if (named && (c.size == SMALL || !quick)) chosen.push_back(c);
     }
     if (chosen.empty()) fail_input("no case has such a name. Run kernel_check --quick alone to see some.");

@@ -216,7 +216,7 @@ __global__ void __launch_bounds__(2 * WARPGROUP) attention_key_gradient_kernel(A
                 const uint32_t *w = weights.pairs + 4 * j;
                 shared.weights[j][thread] = {w[0], w[1], w[2], w[3]};
             }
-            barrier_arrive(WEIGHTS_READY, 2 * WARPGROUP);
+            barrier_wait(WEIGHTS_READY, 2 * WARPGROUP);  // side 1 has less to do, and is there already
         } else {
 #pragma unroll
             for (int i = 0; i < x.SIZE; i++) x[i] -= of_query[x.column(i)];

@@ -157,7 +157,8 @@ const char *collectives_init(void **memory, size_t bytes, bool heavy) {
     int version = 0;
     NCCL_CHECK(ncclGetVersion(&version));
     snprintf(description, sizeof description, "NCCL %d.%d.%d%s, with %d SMs set aside", version / 10000,
-             version / 100 % 100, version % 100, copy_engines ? " on the copy engines" : "", sms_left_to_collectives());
+             version / 100 % 100, version % 100, copy_engines ? ", set up for the copy engines" : "",
+             sms_left_to_collectives());
     return description;
 }
 
