@@ -37,9 +37,11 @@ def test_a_signal_to_mpirun_or_to_any_one_rank_stops_all(cpu, tmp_path, name, ra
 
 
 def test_sigterm_to_mpirun_saves_if_it_leaves_the_time(cpu, tmp_path):
-    """mpirun waits that long before it passes SIGTERM on, and as long again before SIGKILL."""
+    """mpirun waits that long before it passes SIGTERM on, and as long again before SIGKILL. Meanwhile it reads no
+    output, so the steps here are long enough that their lines do not fill the terminal's buffer."""
     settings = {"OMPI_MCA_odls_base_sigkill_timeout": "3"}
-    with running(cpu.command(*ENDLESS, out=tmp_path, ranks=2), tmp_path, settings) as job:
+    command = cpu.command("--steps", 2000, "--batch", 16, rows=ROWS * 16, out=tmp_path, ranks=2)
+    with running(command, tmp_path, settings) as job:
         job.process.terminate()
         run = job.finish()
     assert saved_steps(tmp_path) == run.series("step")[-1:]
