@@ -15,9 +15,12 @@ fi
 
 has_libraries() {
     "$1" - "$requirements" 2>/dev/null <<'PYTHON'
-import importlib.util, re, sys
-names = re.findall(r"(?m)^\w+", open(sys.argv[1]).read())
-sys.exit(sys.version_info < (3, 10) or not all(map(importlib.util.find_spec, names)))
+import importlib.metadata, importlib.util, re, sys
+def usable(name, too_new):
+    major = lambda: int(importlib.metadata.version(name).split(".")[0])
+    return importlib.util.find_spec(name) and (not too_new or major() < int(too_new))
+wanted = re.findall(r"(?m)^(\w+)[^<\n]*<?(\d*)", open(sys.argv[1]).read())
+sys.exit(sys.version_info < (3, 10) or not all(usable(*library) for library in wanted))
 PYTHON
 }
 
