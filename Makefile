@@ -62,7 +62,7 @@ objects := $(kernel_objects) $(call objects_of,$(filter-out lib/transport_%,$(wi
 op_objects := $(filter-out %/collectives.o,$(kernel_objects)) $(BUILD)/lib/error.o
 unit_tests := $(patsubst %.c,$(BUILD)/%,$(wildcard test/unit/test_*.c))
 
-.PHONY: all program unit-tests kernel-check gpu-programs demo test gpu-check lint install uninstall dist clean always
+.PHONY: all program unit-tests kernel-check fp8-scalings gpu-programs demo test gpu-check lint install uninstall dist clean always
 .SECONDARY:
 .DELETE_ON_ERROR:
 
@@ -78,6 +78,7 @@ all: program
 program: $(BUILD)/train_qwen
 unit-tests: $(unit_tests)
 kernel-check: $(BUILD)/kernel_check $(BUILD)/libreference.so
+fp8-scalings: $(BUILD)/fp8_scalings
 
 $(BUILD)/train_qwen $(BUILD)/test/idle_run $(unit_tests): %: %.o $(objects)
 	@echo "  link $@"
@@ -86,6 +87,10 @@ $(BUILD)/train_qwen $(BUILD)/test/idle_run $(unit_tests): %: %.o $(objects)
 $(BUILD)/kernel_check: $(call objects_of,$(wildcard dev/kernel_check/*.cu)) $(op_objects)
 	@echo "  link $@"
 	@$(CC) $^ $(cuda_libs) -fopenmp -lm -pthread $(LDFLAGS) -o $@
+
+$(BUILD)/fp8_scalings: $(BUILD)/dev/fp8_scalings.o $(BUILD)/train_qwen.o $(objects)
+	@echo "  link $@"
+	@$(linker) $^ $(libs) -Wl,--wrap=matmul,--wrap=config_read -o $@
 
 $(BUILD)/tune_matmul: $(BUILD)/dev/tune_matmul.o $(op_objects)
 	@echo "  link $@"
@@ -102,6 +107,7 @@ $(BUILD)/libreference.so: $(reference_sources) $(wildcard kernels/*.h kernels/cp
 
 compiler = $(CC)
 $(BUILD)/lib/transport_mpi.o: compiler = $(MPICC)
+$(BUILD)/dev/fp8_scalings.o: extra_flags = $(CPU_FLAGS)
 $(BUILD)/kernels/cpu/%.o: extra_flags = $(cpu_kernel_flags) $(CPU_FLAGS)
 $(BUILD)/lib/version.o: extra_flags = -DCOMMIT='"$(or $(commit),unknown)"'
 $(BUILD)/lib/version.o: $(BUILD)/commit

@@ -4,6 +4,7 @@
     scripts/python.sh dev/fp8_evidence.py draw PICTURE RESULT.json...
 
 DATA_DIR holds train_*.bin and val_*.bin. Every held-out loss is taken on an export, run without FP8.
+With --scalings PROGRAM, which `make fp8-scalings` builds, the finer scalings that --fp8 does not use are trained too.
 """
 
 import argparse
@@ -21,6 +22,7 @@ import trainer
 
 TIMEOUT_SECONDS = 4 * 3600
 ARMS = {"unrounded": [], "fp8": ["--fp8"]}
+FINER_SCALINGS = ["row", "block"]
 
 
 def held_out_loss(options: argparse.Namespace, model: Path, out: Path) -> float:
@@ -33,8 +35,9 @@ def held_out_loss(options: argparse.Namespace, model: Path, out: Path) -> float:
 
 def one_run(options: argparse.Namespace, flags: list[str], work: Path, arm: str, seed: int) -> dict[str, Any]:
     out = work / f"{arm}-{seed}"
-    all_flags = [*flags, *ARMS[arm], "--seed", seed, "--save-every", 0]
-    run = trainer.train([options.trainer], options.model, work / "train", out, *all_flags, timeout=TIMEOUT_SECONDS)
+    all_flags = [*flags, *ARMS.get(arm, []), "--seed", seed, "--save-every", 0]
+    launch = [options.trainer] if arm in ARMS else ["env", f"FP8_SCALING={arm}", options.scalings]
+    run = trainer.train(launch, options.model, work / "train", out, *all_flags, timeout=TIMEOUT_SECONDS)
     result = {"arm": arm, "seed": seed, "first_line": run.stdout.splitlines()[0], "curve": run.series("loss")}
     result["held_out"] = held_out_loss(options, out / "model", work / f"{arm}-{seed}-evaluated")
     shutil.rmtree(out)
@@ -44,13 +47,19 @@ def one_run(options: argparse.Namespace, flags: list[str], work: Path, arm: str,
 
 def summarize(result: dict[str, Any]) -> None:
     print(f"before training: {result['before']:.5f}")
-    means = {}
-    for arm in ARMS:
-        losses = [run["held_out"] for run in result["runs"] if run["arm"] == arm]
-        means[arm] = statistics.mean(losses)
-        print(f"{arm}: mean {means[arm]:.5f}, spread between seeds {max(losses) - min(losses):.5f}")
-    kept = (result["before"] - means["fp8"]) / (result["before"] - means["unrounded"])
-    print(f"FP8's loss is {means['fp8'] / means['unrounded'] - 1:+.2%} off, and it keeps {kept:.1%} of the fall")
+    losses: dict[str, list[float]] = {}
+    for run in result["runs"]:
+        losses.setdefault(run["arm"], []).append(run["held_out"])
+    unrounded = statistics.mean(losses["unrounded"])
+    for arm, found in losses.items():
+        mean = statistics.mean(found)
+        line = f"{arm}: mean {mean:.5f}, spread between seeds {max(found) - min(found):.5f}"
+        if arm != "unrounded":
+            offs = [loss / paired - 1 for loss, paired in zip(found, losses["unrounded"], strict=True)]
+            kept = (result["before"] - mean) / (result["before"] - unrounded)
+            line += f"; {mean / unrounded - 1:+.2%} off ({min(offs):+.2%} to {max(offs):+.2%} by seed)"
+            line += f", keeps {kept:.1%} of the fall"
+        print(line)
 
 
 def run_all(options: argparse.Namespace, flags: list[str]) -> None:
@@ -61,7 +70,8 @@ def run_all(options: argparse.Namespace, flags: list[str]) -> None:
             (work / "train" / shard.name).symlink_to(shard.resolve())
         before = pool.submit(held_out_loss, options, options.model, work / "before")
         seeds = range(1, options.seeds + 1)
-        runs = [pool.submit(one_run, options, flags, work, arm, seed) for seed in seeds for arm in ARMS]
+        arms = [*ARMS, *(FINER_SCALINGS if options.scalings else [])]
+        runs = [pool.submit(one_run, options, flags, work, arm, seed) for seed in seeds for arm in arms]
         result = {"title": options.title, "flags": flags, "before": before.result(), "runs": [r.result() for r in runs]}
     options.result.write_text(json.dumps(result) + "\n")
     summarize(result)
@@ -93,6 +103,7 @@ def main() -> None:
     for name in ["model", "data", "result"]:
         running.add_argument(name, type=Path)
     running.add_argument("--trainer", type=Path, default=trainer.ROOT / "train_qwen")
+    running.add_argument("--scalings", type=Path, metavar="PROGRAM")
     running.add_argument("--seeds", type=int, default=3)
     running.add_argument("--jobs", type=int, default=1, help="runs at a time")
     running.add_argument("--title", default="", help="of its curves in the picture")
