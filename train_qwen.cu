@@ -52,6 +52,7 @@ typedef struct {
     floatX *ba;             // the delta rule's gates, before
     float *beta, *g;        // and after their activations
     void *delta_saved;
+    Operand gated;                       // `mixed` after its norm. It lies in Scratch, and only its maximum is kept
     float *log_sums;                     // of attention's softmax
     floatX *adapter_hidden[N_PRODUCTS];  // see Adapter
 } Activations;
@@ -71,9 +72,9 @@ typedef struct {
     Operand d_residual;  // (T, C)
 
     Operand hidden;  // (T, F)
-    Operand gated;   // the delta rule's output after its norm
-    Operand d_projected, d_ba;
-    floatX *d_mixed, *d_prepared;
+    floatX *gated;   // the delta rule's output after its norm
+    Operand d_projected;
+    floatX *d_mixed, *d_prepared, *d_ba;
     float *d_b, *d_g, *attention_scratch;
     void *delta_scratch;
     floatX *adapter_d_hidden[N_PRODUCTS];
@@ -252,10 +253,14 @@ static LayerWeights layer_weights(const Model *model, const Layer *layer, UnitVi
 // Memory. The planner calls lay_out_model() with a counting arena until it has found how much the layers can keep.
 
 // The input of a large product. If that runs in FP8, the op that fills it has to leave its maximum too.
-static Operand take_operand(const Model *model, Arena *arena, Part part, size_t elements) {
-    Operand taken = operand(arena_take_floatx(arena, part, elements));
+static Operand take_maximum(const Model *model, Arena *arena, Part part, floatX *data) {
+    Operand taken = operand(data);
     if (model->fp8) taken.maximum = arena_take_floats(arena, part, 1);
     return taken;
+}
+
+static Operand take_operand(const Model *model, Arena *arena, Part part, size_t elements) {
+    return take_maximum(model, arena, part, arena_take_floatx(arena, part, elements));
 }
 
 // The buffers that one level keeps beyond the level below it.
@@ -302,11 +307,11 @@ static void take_layer_scratch(Model *model, Arena *arena, const Sizing *sizing,
     if (model->fp8) *gate_up = take_operand(model, arena, PART_SCRATCH, T * 2 * c->ffn);
     size_t end_of_mlp = arena_mark(arena, PART_SCRATCH);
     arena_move_to(arena, PART_SCRATCH, mlp_or_mixer);
-    s->gated = take_operand(model, arena, PART_SCRATCH, T * delta_value_width(c->delta));
+    s->gated = arena_take_floatx(arena, PART_SCRATCH, T * delta_value_width(c->delta));
     s->d_projected = take_operand(model, arena, PART_SCRATCH, T * projected);
     s->d_prepared = arena_take_floatx(arena, PART_SCRATCH, T * prepared);
     s->d_mixed = arena_take_floatx(arena, PART_SCRATCH, T * mixed);
-    s->d_ba = operand(arena_take_floatx(arena, PART_SCRATCH, 2 * gates));
+    s->d_ba = arena_take_floatx(arena, PART_SCRATCH, 2 * gates);
     s->d_b = arena_take_floats(arena, PART_SCRATCH, gates);
     s->d_g = arena_take_floats(arena, PART_SCRATCH, gates);
     s->attention_scratch = arena_take_floats(arena, PART_SCRATCH, T * c->attention.heads);
@@ -322,10 +327,12 @@ static void take_layer_scratch(Model *model, Arena *arena, const Sizing *sizing,
     }
     s->linear.block_diagonal = arena_take_floatx(arena, PART_SCRATCH, widest * adapter_width);
     if (!model->fp8) return;
-    s->linear.by_rows = (uint8_t *)arena_take(arena, PART_SCRATCH, T * widest);
-    s->linear.by_columns = (uint8_t *)arena_take(arena, PART_SCRATCH, model->table.frozen ? 0 : T * widest);
+    const bool frozen = model->table.frozen;  // if not, the gradient of gate and up is cast where it lies
+    const size_t widest_cast = frozen ? widest : MAX(projected, widest_in);
+    s->linear.by_rows = (uint8_t *)arena_take(arena, PART_SCRATCH, T * widest_cast);
+    s->linear.by_columns = (uint8_t *)arena_take(arena, PART_SCRATCH, frozen ? 0 : T * widest_cast);
     s->linear.other_by_columns = (uint8_t *)arena_take(arena, PART_SCRATCH, MAX(widest * c->channels, T * widest_in));
-    s->linear.scales = (Scale *)arena_take(arena, PART_SCRATCH, 2 * sizeof(Scale));
+    s->linear.scales = (Scale *)arena_take(arena, PART_SCRATCH, 3 * sizeof(Scale));
 }
 
 static void lay_out_model(void *context, Arena *arena, const Sizing *sizing) {
@@ -371,6 +378,7 @@ static void lay_out_model(void *context, Arena *arena, const Sizing *sizing) {
         }
         a->middle = layer->keep >= KEEP_MIXER ? arena_take_floatx(arena, PART_KEPT, stream) : shared_middle;
         a->gate_up = shared_gate_up;
+        a->gated = take_maximum(model, arena, PART_KEPT, s->gated);
         arena_move_to(arena, PART_SCRATCH, shared);
         for (int level = KEEP_MIXER; level <= KEEP_ALL; level++)
             take_activations(model, layer, arena, sizing, (Keep)level);
@@ -424,7 +432,7 @@ static void end_unit(Model *model, int unit, bool backward) {
 // its input's gradient to it.
 //
 // The input of a product is seldom kept. The backward op before it writes it again in passing, so each weight gradient
-// is taken just after that op.
+// is taken just after that op. Where such an op can also cast to FP8, the product says in which form it wants it.
 
 typedef struct {
     Model *model;
@@ -466,22 +474,30 @@ static void mlp_backward(const Block *b, bool recompute) {
         linear_forward(a->gate_up.data, &s->normed, &b->linear[GATE_UP], b->T);
         swiglu_forward(NULL, &a->gate_up_saved, a->gate_up.data, b->T, b->config->ffn);
     }
+    Operand d_gate_up = linear_gradient_to_write(&b->linear[GATE_UP], &a->gate_up, b->T);
+    Operand hidden = linear_input_to_write(&b->linear[DOWN], &s->hidden);
     linear_backward_input(s->hidden.data, &s->d_residual, &b->linear[DOWN], b->T, false);
-    swiglu_backward(&a->gate_up, &s->hidden, s->hidden.data, &a->gate_up_saved, b->T, b->config->ffn);
+    swiglu_backward(&d_gate_up, &hidden, s->hidden.data, &a->gate_up_saved, b->T, b->config->ffn);
     prefetch_unit(b->model, b->next_unit);  // until about now the link was busy with the gradient of the layer above
-    linear_backward_weight(&b->linear[DOWN], &s->d_residual, &s->hidden, b->T, false);
-    linear_backward_input(s->branch, &a->gate_up, &b->linear[GATE_UP], b->T, false);
+    linear_backward_weight(&b->linear[DOWN], &s->d_residual, &hidden, b->T, false);
+    linear_backward_input(s->branch, &d_gate_up, &b->linear[GATE_UP], b->T, false);
     add_and_norm_backward(b, a->middle, MLP_NORM, recompute);
-    linear_backward_weight(&b->linear[GATE_UP], &a->gate_up, &s->normed, b->T, false);
+    linear_backward_weight(&b->linear[GATE_UP], &d_gate_up, &s->normed, b->T, false);
 }
 
 // Gated DeltaNet: a short convolution, then a recurrent state for each head that learns to map keys to values.
+static DeltaGates gates_of(const Block *b) {
+    const Norm *a_log = &b->vector[A_LOG], *dt_bias = &b->vector[DT_BIAS];
+    DeltaGates gates = {b->a->ba,  a_log->weight, dt_bias->weight, b->a->beta,      b->a->g,
+                        b->s->d_b, b->s->d_g,     b->s->d_ba,      a_log->gradient, dt_bias->gradient};
+    return gates;
+}
+
 static void delta_mix(const Block *b, bool for_backward) {
     const Activations *a = b->a;
     DeltaShape shape = b->config->delta;
-    convolution_forward(a->prepared, a->projected, b->vector[CONVOLUTION].weight, shape, b->pack);
-    delta_gates_forward(a->beta, a->g, a->ba, b->vector[A_LOG].weight, b->vector[DT_BIAS].weight, b->T,
-                        shape.value_heads);
+    DeltaGates gates = gates_of(b);
+    convolution_and_gates_forward(a->prepared, &gates, a->projected, b->vector[CONVOLUTION].weight, shape, b->pack);
     delta_rule_forward(a->mixed.data, for_backward ? a->delta_saved : NULL, b->s->delta_scratch, a->prepared, a->beta,
                        a->g, shape, b->pack);
 }
@@ -492,30 +508,30 @@ static void delta_forward(const Block *b, bool for_backward) {
     linear_forward(a->projected, &s->normed, &b->linear[PROJECT], b->T);
     linear_forward(a->ba, &s->normed, &b->linear[BA], b->T);
     delta_mix(b, for_backward);
-    gated_norm_forward(&s->gated, a->mixed.data, a->projected, &b->vector[GATED_NORM], b->config->delta, b->T);
-    linear_forward(s->branch, &s->gated, &b->linear[OUT], b->T);
+    gated_norm_forward(&a->gated, a->mixed.data, a->projected, &b->vector[GATED_NORM], b->config->delta, b->T);
+    linear_forward(s->branch, &a->gated, &b->linear[OUT], b->T);
 }
 
 static void delta_backward(const Block *b, bool recompute) {
     const Activations *a = b->a;
     const Scratch *s = b->s;
-    const Norm *convolution = &b->vector[CONVOLUTION], *a_log = &b->vector[A_LOG], *dt_bias = &b->vector[DT_BIAS];
+    const Norm *convolution = &b->vector[CONVOLUTION];
     DeltaShape shape = b->config->delta;
+    DeltaGates gates = gates_of(b);
+    Operand d_ba = operand(s->d_ba), gated = linear_input_to_write(&b->linear[OUT], &a->gated);
     if (recompute) delta_mix(b, true);
     linear_backward_input(s->d_mixed, &s->d_residual, &b->linear[OUT], b->T, false);
-    gated_norm_backward(s->d_mixed, &s->d_projected, &s->gated, s->d_mixed, a->mixed.data, a->projected,
+    gated_norm_backward(s->d_mixed, &s->d_projected, &gated, s->d_mixed, a->mixed.data, a->projected,
                         &b->vector[GATED_NORM], shape, b->T);
-    linear_backward_weight(&b->linear[OUT], &s->d_residual, &s->gated, b->T, false);
+    linear_backward_weight(&b->linear[OUT], &s->d_residual, &gated, b->T, false);
     delta_rule_backward(s->d_prepared, s->d_b, s->d_g, s->delta_scratch, s->d_mixed, a->delta_saved, a->prepared,
                         a->beta, a->g, shape, b->pack);
-    delta_gates_backward(&s->d_ba, a_log->gradient, dt_bias->gradient, s->d_b, s->d_g, a->ba, a_log->weight,
-                         dt_bias->weight, b->T, shape.value_heads);
-    convolution_backward(&s->d_projected, convolution->gradient, s->d_prepared, a->projected, convolution->weight,
-                         shape, b->pack);
-    linear_backward_input(s->branch, &s->d_ba, &b->linear[BA], b->T, false);
+    convolution_and_gates_backward(&s->d_projected, convolution->gradient, &gates, s->d_prepared, a->projected,
+                                   convolution->weight, shape, b->pack);
+    linear_backward_input(s->branch, &d_ba, &b->linear[BA], b->T, false);
     linear_backward_input(s->branch, &s->d_projected, &b->linear[PROJECT], b->T, true);
     add_and_norm_backward(b, a->input, MIXER_NORM, false);
-    linear_backward_weight(&b->linear[BA], &s->d_ba, &s->normed, b->T, false);
+    linear_backward_weight(&b->linear[BA], &d_ba, &s->normed, b->T, false);
     linear_backward_weight(&b->linear[PROJECT], &s->d_projected, &s->normed, b->T, false);
 }
 

@@ -12,8 +12,8 @@ typedef struct {
     int rows, columns, block_rows, block_columns;
 } Blocks;
 
-HOST_DEVICE size_t block_of(Blocks b, size_t i) {
-    return i / b.columns / b.block_rows * CEIL_DIV(b.columns, b.block_columns) + i % b.columns / b.block_columns;
+HOST_DEVICE unsigned block_of(Blocks b, unsigned row, unsigned column) {
+    return row / b.block_rows * CEIL_DIV(b.columns, b.block_columns) + column / b.block_columns;
 }
 
 HOST_DEVICE floatX rounded(floatX x, uint32_t maximum_bits) {
@@ -24,27 +24,33 @@ HOST_DEVICE floatX rounded(floatX x, uint32_t maximum_bits) {
 #ifdef __CUDACC__
 #include "kernels/cuda/runtime.cuh"
 
-static __global__ void round_kernel(floatX *out, uint32_t *maxima, const floatX *x, Blocks b, size_t n) {
-    size_t i = (size_t)blockIdx.x * blockDim.x + threadIdx.x;
-    if (i >= n) return;
-    uint32_t *maximum = &maxima[block_of(b, i)], bits = magnitude_bits(to_float(x[i]));
-    if (bits > *maximum) atomicMax(maximum, bits);
-    if (out) out[i] = rounded(x[i], *maximum);
+// Without `out` it finds the maxima.
+static __global__ void round_kernel(floatX *out, uint32_t *maxima, const floatX *x, Blocks b) {
+    unsigned column = blockIdx.y * blockDim.x + threadIdx.x, block = block_of(b, blockIdx.x, column);
+    size_t i = (size_t)blockIdx.x * b.columns + column;
+    unsigned lanes = __ballot_sync(~0u, column < b.columns);
+    if (column >= b.columns) return;
+    uint32_t bits = magnitude_bits(to_float(x[i]));
+    if (out) out[i] = rounded(x[i], maxima[block]);
+    if (b.block_columns > 1) bits = __reduce_max_sync(lanes, bits);  // the warp is within one block
+    if ((b.block_columns == 1 || column % 32 == 0) && bits > maxima[block]) atomicMax(&maxima[block], bits);
 }
 
-static void round_blocks(floatX *out, uint32_t *maxima, const floatX *x, Blocks b, size_t n) {
-    launch(round_kernel, CEIL_DIV(n, 256), 256, 0, nullptr, maxima, x, b, n);
-    launch(round_kernel, CEIL_DIV(n, 256), 256, 0, out, maxima, x, b, n);
+static void round_blocks(floatX *out, uint32_t *maxima, const floatX *x, Blocks b) {
+    dim3 grid(b.rows, CEIL_DIV(b.columns, 256));
+    launch(round_kernel, grid, 256, 0, nullptr, maxima, x, b);
+    launch(round_kernel, grid, 256, 0, out, maxima, x, b);
 }
 #else
-static void round_blocks(floatX *out, uint32_t *maxima, const floatX *x, Blocks b, size_t n) {
+static void round_blocks(floatX *out, uint32_t *maxima, const floatX *x, Blocks b) {
     for (int rounding = 0; rounding < 2; rounding++) {
-        for (size_t row = 0; row < n; row += b.columns) {
-            uint32_t *maximum = &maxima[block_of(b, row)];
+        for (size_t row = 0; row < (size_t)b.rows * b.columns; row += b.columns) {
+            uint32_t *maximum = &maxima[block_of(b, row / b.columns, 0)];
             for (size_t first = row; first < row + b.columns; first += b.block_columns, maximum++) {
                 size_t end = MIN(first + b.block_columns, row + b.columns);
                 uint32_t largest = *maximum;
-                for (size_t i = first; !rounding && i < end; i++) largest = MAX(largest, magnitude_bits(to_float(x[i])));
+                for (size_t i = first; !rounding && i < end; i++)
+                    largest = MAX(largest, magnitude_bits(to_float(x[i])));
                 for (size_t i = first; rounding && i < end; i++) out[i] = rounded(x[i], largest);
                 *maximum = largest;
             }
@@ -65,7 +71,8 @@ static Operand rounded_copy(Buffer *buffer, const Operand *x, int sums, int term
     if (!scaling || (strcmp(scaling, "row") != 0 && strcmp(scaling, "block") != 0)) {
         fail_input("set FP8_SCALING to row or block.");
     }
-    int along = strcmp(scaling, "row") == 0 ? terms : 128, across = strcmp(scaling, "block") == 0 && is_weight ? 128 : 1;
+    int along = strcmp(scaling, "row") == 0 ? terms : 128,
+        across = strcmp(scaling, "block") == 0 && is_weight ? 128 : 1;
     Blocks down = {terms, sums, along, across}, sideways = {sums, terms, across, along};
     Blocks blocks = terms_go_down ? down : sideways;
     size_t n = (size_t)sums * terms;
@@ -75,8 +82,9 @@ static Operand rounded_copy(Buffer *buffer, const Operand *x, int sums, int term
         buffer->maxima = (uint32_t *)device_allocate(n * sizeof(uint32_t));
         buffer->capacity = n;
     }
-    device_zero(buffer->maxima, (block_of(blocks, n - 1) + 1) * sizeof(uint32_t), STREAM_COMPUTE);
-    round_blocks(buffer->values, buffer->maxima, x->data, blocks, n);
+    size_t n_blocks = block_of(blocks, blocks.rows - 1, blocks.columns - 1) + 1;
+    device_zero(buffer->maxima, n_blocks * sizeof(uint32_t), STREAM_COMPUTE);
+    round_blocks(buffer->values, buffer->maxima, x->data, blocks);
     return operand(buffer->values);
 }
 
@@ -93,8 +101,8 @@ END_C_LINKAGE
 
 Config noting_config_read(const char *folder) { return config = real_config_read(folder); }
 
-void rounding_matmul(floatX *out, const Operand *a, bool a_transposed, const Operand *b, bool b_transposed, int m, int n,
-                     int k, bool accumulate) {
+void rounding_matmul(floatX *out, const Operand *a, bool a_transposed, const Operand *b, bool b_transposed, int m,
+                     int n, int k, bool accumulate) {
     static Buffer buffers[2];
     Operand left = *a, right = *b;
     if (!stays_unrounded(a_transposed ? m : b_transposed ? n : k)) {  // the layer's outputs

@@ -14,7 +14,7 @@
 
 static constexpr int ROWS = 8192, HEAD_ROWS = 4096, VOCABULARY = 248320, LORA_RANK = 16;
 static const char USAGE[] = "usage: tune_matmul bf16|fp8|lora 0.8B|2B|4B|9B|27B [gate_up|down|qkvz|out|qkv|ba|head]...";
-static constexpr double CLEAR_GAIN = 0.01, CLEAR_NARROW_GAIN = 0.1;  // and it must win every round of the final
+static constexpr double CLEAR_GAIN = 0.01, CLEAR_NARROW_GAIN = 0.05;  // and it must win every round of the final
 
 struct Layer {
     const char *name;
@@ -169,8 +169,8 @@ static void tune_layer(const std::string &label, Layer layer, bool fp8) {
         Operand x = operand((floatX *)take(rows * columns * sizeof(floatX)));
         fill_random(x.data, rows * columns, 0.03f, {(uint32_t)memory.size(), 0});
         if (!fp8) return x;
-        Operand cast = {(floatX *)take(rows * columns), FORMAT_E4M3, (float *)take(sizeof(float)),
-                        (float *)take(sizeof(float))};
+        Operand cast = operand_in(FORMAT_E4M3, take(rows * columns), (float *)take(sizeof(float)));
+        cast.maximum = (float *)take(sizeof(float));
         measure_maximum(cast.maximum, x.data, rows * columns);
         cast_e4m3((uint8_t *)cast.data, nullptr, cast.scale, x.data, cast.maximum, rows, columns);
         return cast;
@@ -181,7 +181,7 @@ static void tune_layer(const std::string &label, Layer layer, bool fp8) {
     auto run = [&](const char *direction, ProductShape shape, Operand a, Operand b) {
         if (fp8)
             shape = {
-                shape.m, shape.n, shape.k, false, true, shape.accumulate, shape.b_transposed ? IN_E4M3_FAST : IN_E4M3};
+                shape.m, shape.n, shape.k, false, true, shape.accumulate, shape.a_transposed ? IN_E4M3 : IN_E4M3_FAST};
         tune({Product(shape, 16), result, a, b}, label + " " + direction);
     };
     run("forward", {rows, out, in, false, true, false}, x, weight);

@@ -29,24 +29,31 @@ typedef enum {
 //
 // Ops write floatX. Unless `maximum` is NULL they also store there the largest magnitude_bits() of the rounded values,
 // which a cast to FP8 will need. Where two ops fill one operand, the comment on the second says that it only raises it.
+//
+// An op whose comment says so can make that cast itself. Given `by_columns` it writes the copies and *scale, with
+// the bits of cast_e4m3(), instead of `data`, which is NULL. Rows and columns are then multiples of 16.
 typedef struct {
     floatX *data;
     Format format;
     float *scale;
     float *maximum;
+    uint8_t *by_rows, *by_columns;  // FP8 copies: as it is, and transposed
 } Operand;
 
-static inline Operand operand(floatX *data) {
-    Operand plain = {data, FORMAT_FLOATX, NULL, NULL};
-    return plain;
+static inline Operand operand_in(Format format, void *data, float *scale) {
+    Operand made = {(floatX *)data, format, scale, NULL, NULL, NULL};
+    return made;
 }
+
+static inline Operand operand(floatX *data) { return operand_in(FORMAT_FLOATX, data, NULL); }
 
 // out (m, n) = or += A (m, k) B (k, n). A transposed operand is stored the other way round. Any m, n and k above 0.
 void matmul(floatX *out, const Operand *a, bool a_transposed, const Operand *b, bool b_transposed, int m, int n, int k,
             bool accumulate);
 
-// out (m, n) = or += A (m, k) B^T, where B is (n, k); both are FORMAT_E4M3, and m, n and k multiples of 16. Only the
-// forward product may accumulate in less than fp32.
+// out (m, n) = or += A (m, k) B^T, where B is (n, k); both are FORMAT_E4M3, and m, n and k multiples of 16. The
+// first two directions may accumulate in less than fp32. A weight's gradient may not: it sums over tokens, a few of
+// which are so much larger than the others that they would swamp them.
 typedef enum { PRODUCT_FORWARD, PRODUCT_D_INPUT, PRODUCT_D_WEIGHT } Direction;
 void matmul_e4m3(floatX *out, const Operand *a, const Operand *b, int m, int n, int k, bool accumulate,
                  Direction direction);
@@ -87,7 +94,7 @@ void embedding_backward(floatX *d_table, const floatX *d_out, const int *tokens,
 
 // *loss_sum += -log softmax(logits[i])[targets[i]] over the rows with a target >= 0. With `backward`, logits
 // (rows, vocabulary) become (softmax - onehot) * gradient_scale, and zeros without a target. Any vocabulary size.
-// The head stays in floatX, so the logits have no maximum; nor has d_ba below.
+// The head stays in floatX, so the logits have no maximum.
 void cross_entropy(double *loss_sum, const Operand *logits, const int *targets, int rows, int vocabulary,
                    float gradient_scale, bool backward);
 
@@ -118,6 +125,8 @@ void add_norm_backward(const Operand *d_sum, const Operand *normed_again, const 
 void swiglu_forward(const Operand *hidden, const Operand *saved, const floatX *gate_up, int rows, int width);
 
 // `d_gate_up` may be a floatX `saved`, and `hidden_again`, which is computed from `saved`, may be `d_hidden`.
+// With FP8 `saved` it can write copies instead, which overlap nothing: both of `d_gate_up`, and `hidden_again` by
+// columns.
 void swiglu_backward(const Operand *d_gate_up, const Operand *hidden_again, const floatX *d_hidden,
                      const Operand *saved, int rows, int width);
 
@@ -137,22 +146,25 @@ HOST_DEVICE int delta_value_width(DeltaShape s) { return s.value_heads * s.head_
 HOST_DEVICE int delta_qkv_width(DeltaShape s) { return 2 * delta_key_width(s) + delta_value_width(s); }
 HOST_DEVICE int delta_qkvz_width(DeltaShape s) { return delta_qkv_width(s) + delta_value_width(s); }
 
+// beta = sigmoid(b) and g = -exp(a_log) softplus(a + dt_bias). They are too few for a launch of their own.
+typedef struct {
+    const floatX *ba;              // (T, 2 value_heads): b, then a
+    const float *a_log, *dt_bias;  // (value_heads)
+    float *beta, *g;               // (T, value_heads), written by the forward op
+    const float *d_b, *d_g;        // likewise; d_b is the gradient of beta's logit already
+    floatX *d_ba;                  // written by the backward op
+    float *d_a_log, *d_dt_bias;    // +=, unless both are NULL
+} DeltaGates;
+
 // c[t, i] = silu(sum_j weight[i, j] qkvz[t - 3 + j, i]), with zeros before the example's first row. qkv is c, with
 // each head of q and k divided by sqrt(sum(c^2) + L2_NORM_EPS). weight is (qkv width, 4).
-void convolution_forward(floatX *qkv, const floatX *qkvz, const float *weight, DeltaShape shape,
-                         const PackLayout *pack);
+void convolution_and_gates_forward(floatX *qkv, const DeltaGates *gates, const floatX *qkvz, const float *weight,
+                                   DeltaShape shape, const PackLayout *pack);
 
 // Writes the q, k and v columns of d_qkvz, and only raises its maximum. d_weight +=, unless NULL.
-void convolution_backward(const Operand *d_qkvz, float *d_weight, const floatX *d_qkv, const floatX *qkvz,
-                          const float *weight, DeltaShape shape, const PackLayout *pack);
-
-// beta = sigmoid(b), g = -exp(a_log) softplus(a + dt_bias), both (rows, heads). A row of ba is b, then a. Any `heads`.
-void delta_gates_forward(float *beta, float *g, const floatX *ba, const float *a_log, const float *dt_bias, int rows,
-                         int heads);
-
-// d_b is the gradient of beta's logit already. d_a_log += and d_dt_bias +=, unless both are NULL.
-void delta_gates_backward(const Operand *d_ba, float *d_a_log, float *d_dt_bias, const float *d_b, const float *d_g,
-                          const floatX *ba, const float *a_log, const float *dt_bias, int rows, int heads);
+void convolution_and_gates_backward(const Operand *d_qkvz, float *d_weight, const DeltaGates *gates,
+                                    const floatX *d_qkv, const floatX *qkvz, const float *weight, DeltaShape shape,
+                                    const PackLayout *pack);
 
 // For each value head, with S (head_size, head_size) zero at an example's start:
 //     S = exp(g) S;   S += k (beta (v - S^T k))^T;   out = S^T q / sqrt(head_size)
@@ -170,7 +182,8 @@ void delta_rule_backward(floatX *d_qkv, float *d_b, float *d_g, void *scratch, c
 void gated_norm_forward(const Operand *out, const floatX *x, const floatX *qkvz, const Norm *norm, DeltaShape shape,
                         int rows);
 
-// Writes d_x and the z columns of d_qkvz. `d_x` may be `d_out`.
+// Writes d_x and the z columns of d_qkvz. `d_x` may be `d_out`. It can write `out_again` as a copy by columns, and then
+// reads the maximum that the forward op left.
 void gated_norm_backward(floatX *d_x, const Operand *d_qkvz, const Operand *out_again, const floatX *d_out,
                          const floatX *x, const floatX *qkvz, const Norm *norm, DeltaShape shape, int rows);
 
@@ -248,8 +261,9 @@ typedef struct {
 } AdamStep;
 
 // w is the master weight of kernels/numbers.h; fp32 builds have no low_bits. The update uses m and v before rounding.
-void adamw(floatX *weight, int8_t *low_bits, floatX *m, floatX *v, const floatX *gradient, size_t n, AdamStep step,
-           Noise noise);
+// It only raises the weight's maximum.
+void adamw(const Operand *weight, int8_t *low_bits, floatX *m, floatX *v, const floatX *gradient, size_t n,
+           AdamStep step, Noise noise);
 void adamw_fp32(float *weight, float *m, float *v, const float *gradient, size_t n, AdamStep step);
 
 // out[i] = scale * random_signed_unit(noise.key, noise.first_index + i): a benchmark's weights.

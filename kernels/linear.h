@@ -23,7 +23,7 @@ typedef struct {
     // FP8 products need both operands contiguous along the sum, so each direction reads other copies.
     uint8_t *by_rows, *by_columns;  // an activation or a gradient, as it is and transposed
     uint8_t *other_by_columns;      // the weight or the input, transposed
-    Scale *scales;                  // (2) of those
+    Scale *scales;                  // (3) of those, and of linear_gradient_to_write()
     floatX *block_diagonal;         // (out, n_blocks * rank) B, or its gradient
 } LinearScratch;
 
@@ -40,5 +40,11 @@ void linear_forward(floatX *out, const Operand *in, const Linear *linear, int ro
 // The second follows the first, and reads what that has left: no other FP8 layer's product may come between them.
 void linear_backward_input(floatX *d_in, const Operand *d_out, const Linear *linear, int rows, bool accumulate);
 void linear_backward_weight(const Linear *linear, const Operand *d_out, const Operand *in, int rows, bool accumulate);
+
+// For an op that can cast to FP8 itself: `in` or `d_out` in the form that the backward products read. Either is
+// returned as it is unless they all run in FP8. The input lasts until the next linear_backward_input(); the gradient's
+// copies take the place of its floatX.
+Operand linear_input_to_write(const Linear *linear, const Operand *in);
+Operand linear_gradient_to_write(const Linear *linear, const Operand *d_out, int rows);
 
 END_C_LINKAGE

@@ -27,19 +27,35 @@ static void take_largest_of_all(uint32_t *maxima, int count) {
     for (int i = 0; i < count; i++) maxima[i] = largest;
 }
 
-void fp8_measure_scales(State *state, int first_unit, int end_unit) {
-    const ParameterTable *table = state->table;
-    const UnitShape *last = &table->units[end_unit - 1];
-    int first = table->units[first_unit].first_fp8_group, count = last->first_fp8_group + last->n_fp8_groups - first;
-    device_zero(state->fp8_maxima + first, count * sizeof(float), STREAM_COMPUTE);
-    for (int u = first_unit; u < end_unit; u++) {
-        for (int i = 0, g = table->units[u].first_fp8_group; i < table->units[u].n_fp8_groups; i++, g++) {
-            const Fp8Group *group = &table->fp8_groups[g];
-            Range own = own_part(state, u, group->offset, group->offset + group->elements);
-            if (own.count > 0) measure_maximum(&state->fp8_maxima[g], state->shares[u].weight + own.first, own.count);
-        }
+size_t fp8_next_run(Operand *run, const State *state, int unit, size_t first) {
+    const UnitShape *shape = &state->table->units[unit];
+    *run = operand(state->shares[unit].weight + first);
+    for (int i = 0, g = shape->first_fp8_group; i < shape->n_fp8_groups; i++, g++) {
+        const Fp8Group *group = &state->table->fp8_groups[g];
+        Range own = own_part(state, unit, group->offset, group->offset + group->elements);
+        if (first < own.first) return own.first - first;
+        if (first >= own.first + own.count) continue;
+        run->maximum = &state->fp8_maxima[g];
+        return own.count;
     }
+    return state->shares[unit].count - first;
+}
 
+void fp8_clear_maxima(State *state) {
+    int count = state->table->n_fp8_groups;
+    if (count > 0) device_zero(state->fp8_maxima, count * sizeof(float), STREAM_COMPUTE);
+}
+
+static void measure_maxima(State *state, int unit) {
+    Operand run;
+    for (size_t first = 0, count; first < state->shares[unit].count; first += count) {
+        count = fp8_next_run(&run, state, unit, first);
+        if (run.maximum) measure_maximum(run.maximum, run.data, count);
+    }
+}
+
+// Of the groups [first, first + count), from each rank's own maxima.
+static void agree_on_scales(State *state, int first, int count) {
     uint32_t *maxima = allocate(count, sizeof *maxima);
     Scale *scales = allocate(count, sizeof *scales);
     device_download(maxima, state->fp8_maxima + first, count * sizeof *maxima);
@@ -50,6 +66,12 @@ void fp8_measure_scales(State *state, int first_unit, int end_unit) {
     device_upload(state->fp8_maxima + first, maxima, count * sizeof *maxima);
     device_upload(state->fp8_scales + first, scales, count * sizeof *scales);
     free(maxima), free(scales);
+}
+
+void fp8_set_scales(State *state, bool maxima_are_known) {
+    if (!maxima_are_known) fp8_clear_maxima(state);
+    for (int u = 0; !maxima_are_known && u < state->table->n_units; u++) measure_maxima(state, u);
+    agree_on_scales(state, 0, state->table->n_fp8_groups);
 }
 
 // The floatX matrices at the unit's start are cast along with the first group, so that no byte that travels is stale.
@@ -67,7 +89,10 @@ void fp8_cast_share(uint8_t *out, const State *state, int unit) {
 void fp8_unit_loaded(State *state, int unit) {
     const Share *share = &state->shares[unit];
     if (!share->frozen_fp8) return;
-    fp8_measure_scales(state, unit, unit + 1);
+    const UnitShape *shape = &state->table->units[unit];
+    device_zero(state->fp8_maxima + shape->first_fp8_group, shape->n_fp8_groups * sizeof(float), STREAM_COMPUTE);
+    measure_maxima(state, unit);
+    agree_on_scales(state, shape->first_fp8_group, shape->n_fp8_groups);
     fp8_cast_share(share->frozen_fp8, state, unit);
     if (share->plain_size > 0)
         device_copy(share->plain, share->weight, share->plain_size * sizeof(floatX), STREAM_COMPUTE);

@@ -5,8 +5,15 @@
 
 BEGIN_C_LINKAGE
 
-// Sets the scales of units [first_unit, end_unit) from their present weights. Every rank calls it.
-void fp8_measure_scales(State *state, int first_unit, int end_unit);
+// A share is a few runs of weights, each with one maximum or none. Gives the run that starts at `first`, and its
+// length.
+size_t fp8_next_run(Operand *run, const State *state, int unit, size_t first);
+
+// Before the optimizer, which raises the maximum of each run as it writes it.
+void fp8_clear_maxima(State *state);
+
+// Sets the scales of trained weights. Their maxima are known once the optimizer has run. Every rank calls it.
+void fp8_set_scales(State *state, bool maxima_are_known);
 
 void fp8_cast_share(uint8_t *out, const State *state, int unit);
 

@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "lib/fp8_weights.h"
+
 double learning_rate(const OptimizerOptions *options, int step, int n_steps) {
     int warmup = options->warmup >= 0 ? options->warmup : (int)CEIL_DIV(3L * n_steps, 100);
     if (step <= warmup) return options->lr * step / warmup;
@@ -27,11 +29,15 @@ void optimizer_update(Shards *shards, const OptimizerOptions *options, double lr
 
     // In the forward pass's order, so the next step's first gathers overlap the later units' updates.
     step.decay = (float)(lr * options->weight_decay);
+    fp8_clear_maxima(&shards->state);
     for (int u = 0; u < shards->state.table->n_units; u++) {
         const Share *share = &shards->state.shares[u];
-        Noise noise = {random_bits(shards->step_key, 0), share->first_index};
-        if (share->count > 0) {
-            adamw(share->weight, share->low_bits, share->m, share->v, share->gradient, share->count, step, noise);
+        Operand weight;
+        for (size_t first = 0, count; first < share->count; first += count) {
+            count = fp8_next_run(&weight, &shards->state, u, first);
+            Noise noise = {random_bits(shards->step_key, 0), share->first_index + first};
+            adamw(&weight, share->low_bits ? share->low_bits + first : NULL, share->m + first, share->v + first,
+                  share->gradient + first, count, step, noise);
         }
         shard_weights_updated(shards, u);
     }

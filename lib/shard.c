@@ -105,7 +105,7 @@ static bool has_fp8(const Shards *shards, int unit) { return shape_of(shards, un
 static uint8_t *own_fp8_weights(Shards *shards, int unit) {
     State *state = &shards->state;
     if (state->table->frozen) return state->shares[unit].frozen_fp8;
-    if (!shards->scales_are_current) fp8_measure_scales(state, 0, state->table->n_units);
+    if (!shards->scales_are_current) fp8_set_scales(state, shards->has_been_updated);
     shards->scales_are_current = true;
     fp8_cast_share(slot_of(shards, unit)->own_fp8, state, unit);
     return slot_of(shards, unit)->own_fp8;
@@ -152,8 +152,7 @@ UnitWeights shard_acquire(Shards *shards, int unit) {
 
 Operand shard_operand(const Shards *shards, UnitWeights weights, const Parameter *matrix) {
     if (matrix->fp8_group < 0) return operand(weights.plain + matrix->offset);
-    return (Operand){(floatX *)(weights.fp8 + matrix->offset), FORMAT_E4M3,
-                     &shards->state.fp8_scales[matrix->fp8_group].value, NULL};
+    return operand_in(FORMAT_E4M3, weights.fp8 + matrix->offset, &shards->state.fp8_scales[matrix->fp8_group].value);
 }
 
 void shard_release(Shards *shards, int unit) {
@@ -166,6 +165,7 @@ void shard_weights_updated(Shards *shards, int unit) {
     event_record(shards->progress[unit].updated, STREAM_COMPUTE);
     slot_of(shards, unit)->unit = -1;
     shards->scales_are_current = false;
+    shards->has_been_updated = true;
 }
 
 // ---------------------------------------------------------------------------------------------------------------

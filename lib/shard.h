@@ -29,7 +29,7 @@ typedef struct {
     double *sum_squares;     // (units + 1) of this rank's shares, then of the vectors
     Event *step_finished;
     uint32_t step_key;  // of stochastic rounding
-    bool accumulates, scales_are_current;
+    bool accumulates, scales_are_current, has_been_updated;
     int packs;  // that each rank runs in this step
 } Shards;
 

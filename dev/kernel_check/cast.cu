@@ -1,5 +1,31 @@
 #include "dev/kernel_check/harness.cuh"
 
+Copies::Copies(size_t rows, size_t columns, bool with_rows)
+    : with_rows(with_rows),
+      by_rows(poisoned<uint8_t>("copy by rows", with_rows ? rows : 1, columns)),
+      by_columns(poisoned<uint8_t>("copy by columns", columns, rows)),
+      scale(poisoned<float>("the copies' scale", 1, 1)),
+      maximum(poisoned<float>("the copies' maximum", 1, 1)) {}
+
+Operand Copies::operand() const {
+    return {nullptr, FORMAT_FLOATX, scale, maximum, with_rows ? (uint8_t *)by_rows : nullptr, by_columns};
+}
+
+void Copies::take_maximum_of(Array<floatX> values) const {
+    measure_maximum(maximum, values, values.n_rows * values.n_columns);
+}
+
+void Copies::expect_cast_of(Array<floatX> values) const {
+    Copies expected(values.n_rows, values.n_columns, with_rows);
+    expected.take_maximum_of(values);
+    Operand cast = expected.operand();
+    cast_e4m3(cast.by_rows, cast.by_columns, cast.scale, values, cast.maximum, values.n_rows, values.n_columns);
+    expect_same_bits(by_rows, expected.by_rows);
+    expect_same_bits(by_columns, expected.by_columns);
+    expect_same_bits(scale, expected.scale);
+    expect_same_bits(maximum, expected.maximum);
+}
+
 using Fill = std::function<void(Array<floatX>)>;
 
 static void check_cast(int rows, int columns, const Fill &fill) {

@@ -30,6 +30,17 @@ static void check_gated_norm(DeltaShape shape, int rows, bool maxima) {
     expect_close(d_weight, FP32_SUM);
     expect_poisoned(d_qkvz.columns(0, z_column));
 
+    if (maxima && rows % 16 == 0) {
+        Copies copies(rows, width);
+        copies.take_maximum_of(out);
+        Operand cast = copies.operand();
+        auto d_x_too = poisoned("d_x beside the cast", rows, width);
+        run_gpu([&] { backward(d_x_too, &cast); });
+        copies.expect_cast_of(out);
+        expect_same_bits(d_x_too, d_x);
+        time_gpu("casting", [&] { backward(d_x_too, &cast); });
+    }
+
     run_gpu([&] { backward(d_out, nullptr); });  // in place, with a frozen weight
     expect_same_bits(d_out, d_x);
     expect_same_bits(again, out);
@@ -42,6 +53,7 @@ static void check_gated_norm(DeltaShape shape, int rows, bool maxima) {
 CASES {
     add_case(SMALL, "gated_norm 37 x 3 heads", [] { check_gated_norm({1, 3, 128}, 37, true); });
     add_case(SMALL, "gated_norm 1501 x 6 heads", [] { check_gated_norm({2, 6, 128}, 1501, true); });
+    add_case(SMALL, "gated_norm for fp8 144 x 3 heads", [] { check_gated_norm({1, 3, 128}, 144, true); });
     for (int heads : {16, 48}) {
         add_case(LARGE, text("gated_norm 8192 x %d heads", heads), [=] {
             check_gated_norm({16, heads, 128}, 8192, false);

@@ -99,6 +99,18 @@ void add_maximum(const View &array, float start = NAN);
 void expect_maximum(const View &written);  // the GPU's is that of the values in this part of its array
 void expect_maximum(const View &array, const std::vector<View> &written, float at_least = 0);
 
+// Room for the FP8 copies of an op that casts its own result. They must have the bits of cast_e4m3().
+struct Copies {
+    Copies(size_t rows, size_t columns, bool with_rows = false);
+    Operand operand() const;
+    void take_maximum_of(Array<floatX> values) const;  // as a forward op would leave it
+    void expect_cast_of(Array<floatX> values) const;   // the GPU's
+
+    bool with_rows;
+    Array<uint8_t> by_rows, by_columns;
+    Array<float> scale, maximum;
+};
+
 void free_arrays();                        // all of them, before their case ends
 void share_gpu_values(const View &array);  // the twin goes on from the GPU's values of this whole array
 

@@ -116,8 +116,8 @@ static OpTotal median_run(const Action &ops) {
     static void *flush = device_allocate(FLUSH_BYTES);
     std::vector<OpTotal> runs(11);
     for (OpTotal &run : runs) {
+        profile_start();  // it waits for the GPU, so the flush comes after
         for (int value : {0x5a, 0xa5}) set_bytes(flush, value, FLUSH_BYTES);
-        profile_start();
         ops();
         Profile profile = profile_stop();
         for (int i = 0; i < profile.n_ops; i++) {
@@ -130,7 +130,18 @@ static OpTotal median_run(const Action &ops) {
     return runs[runs.size() / 2];
 }
 
+static double seconds_to_copy(size_t bytes_moved) {
+    Temporary from(bytes_moved / 2), to(bytes_moved / 2);
+    fill_random((floatX *)from.data, bytes_moved / 2 / sizeof(floatX), 1, {});
+    Action copy = [&] {
+        OpScope scope("copy", 0, bytes_moved);
+        device_copy(to.data, from.data, bytes_moved / 2, STREAM_COMPUTE);
+    };
+    return median_run(copy).seconds;
+}
+
 void time_gpu(const char *label, const Action &ops) {
+    constexpr double BRIEF_BYTES = 100e6;  // under this, starting and ending are much of any kernel's time
     if (present_size == SMALL) return;
     OpTotal run = median_run(ops);
     double bytes_per_second = run.bytes / run.seconds;
@@ -138,18 +149,15 @@ void time_gpu(const char *label, const Action &ops) {
          (run.flops > 0
               ? text("%.0f TFLOP/s", run.flops / run.seconds * 1e-12)
               : text("%.0f GB/s %.0f%%", bytes_per_second * 1e-9, 100 * bytes_per_second / copy_bytes_per_second)));
+    if (run.flops == 0 && run.bytes < BRIEF_BYTES) {
+        note(text("(%.0f%% of as small a copy)", 100 * seconds_to_copy((size_t)run.bytes) / run.seconds));
+    }
 }
 
 static void measure_copy() {
-    constexpr size_t BYTES = 1 << 30;
-    Array<floatX> from = normal("from", 1, BYTES / sizeof(floatX)), to = poisoned("to", 1, BYTES / sizeof(floatX));
-    OpTotal run = median_run([&] {
-        OpScope scope("copy", 0, 2.0 * BYTES);
-        device_copy(to, from, BYTES, STREAM_COMPUTE);
-    });
-    copy_bytes_per_second = run.bytes / run.seconds;
+    constexpr size_t BYTES_MOVED = (size_t)2 << 30;
+    copy_bytes_per_second = BYTES_MOVED / seconds_to_copy(BYTES_MOVED);
     printf("%s: a copy moves %.0f GB/s, which is 100%% below\n", gpu_properties().name, copy_bytes_per_second * 1e-9);
-    free_arrays();
 }
 
 static bool passes(const Case &c) {

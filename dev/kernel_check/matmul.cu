@@ -4,7 +4,10 @@
 // The twin and the tensor cores add in different orders, so one result in some dozens rounds the other way; adding
 // partial sums in bf16 would give 2e-3 overall. FP8 tensor cores keep about 14 bits of a sum, over 128 terms or, when
 // fast, over all of them. Rounding the inputs to FP8 costs 4e-2.
-static Limits limits_for(Inputs inputs) { return {inputs == IN_BF16 ? 1e-3 : inputs == IN_E4M3 ? 2e-3 : 5e-3, 0x1p-7}; }
+static Limits limits_for(ProductShape s) {
+    double growth = s.inputs == IN_E4M3_FAST ? fmax(1, sqrt(s.k / 17408.0)) : 1;  // as that of a random walk
+    return {growth * (s.inputs == IN_BF16 ? 1e-3 : s.inputs == IN_E4M3 ? 2e-3 : 5e-3), growth * 0x1p-7};
+}
 
 struct Matrices {
     ProductShape s;
@@ -24,15 +27,15 @@ struct Matrices {
         }
     }
 
-    Operand left() const { return {a, s.inputs == IN_BF16 ? FORMAT_FLOATX : FORMAT_E4M3, a_scale, nullptr}; }
-    Operand right() const { return {b, left().format, b_scale, nullptr}; }
+    Operand left() const { return operand_in(s.inputs == IN_BF16 ? FORMAT_FLOATX : FORMAT_E4M3, (floatX *)a, a_scale); }
+    Operand right() const { return operand_in(left().format, (floatX *)b, b_scale); }
 
     void multiply() {
         Operand x = left(), y = right();
         if (s.inputs == IN_BF16)
             return OP(matmul)(out, &x, s.a_transposed, &y, s.b_transposed, s.m, s.n, s.k, s.accumulate);
         OP(matmul_e4m3)
-        (out, &x, &y, s.m, s.n, s.k, s.accumulate, s.inputs == IN_E4M3 ? PRODUCT_D_INPUT : PRODUCT_FORWARD);
+        (out, &x, &y, s.m, s.n, s.k, s.accumulate, s.inputs == IN_E4M3 ? PRODUCT_D_WEIGHT : PRODUCT_FORWARD);
     }
 };
 
@@ -50,8 +53,7 @@ static void check_accumulation(Matrices &matrices) {
         floatX rounded_twice = to_floatX(to_float(before[i]) + to_float(product[i]));
         if (distance(rounded_twice) < distance(expected[i])) expected[i] = rounded_twice;
     }
-    expect_close(matrices.out, from_values("expected", matrices.s.m, matrices.s.n, expected),
-                 limits_for(matrices.s.inputs));
+    expect_close(matrices.out, from_values("expected", matrices.s.m, matrices.s.n, expected), limits_for(matrices.s));
 }
 
 static void check_matmul(ProductShape shape, int sms_left, size_t zero_rows) {
@@ -66,7 +68,7 @@ static void check_matmul(ProductShape shape, int sms_left, size_t zero_rows) {
         check_accumulation(matrices);
     } else {
         run_both([&] { matrices.multiply(); });
-        expect_close(matrices.out, limits_for(shape.inputs));
+        expect_close(matrices.out, limits_for(shape));
     }
     time_gpu("", [&] { matrices.multiply(); });
     leave_sms_to_collectives(before);
@@ -83,7 +85,7 @@ static void check_tuned(ProductShape shape) {
         matrices.multiply();
         product.run(suggested, matrices.left(), matrices.right(), product.suggestions(1)[0]);
     });
-    expect_close(matrices.out, suggested, limits_for(shape.inputs));
+    expect_close(matrices.out, suggested, limits_for(shape));
 }
 
 static void add(Size size, ProductShape s, int sms_left = 0, size_t zero_rows = 0) {
@@ -118,6 +120,7 @@ CASES {
         add(SMALL, {384, 1536, 576, false, true, true, inputs}, 16);
         add(LARGE, {1024, 2048, 17408, false, true, false, inputs});
     }
+    add(LARGE, {1024, 2048, 34816, false, true, false, IN_E4M3_FAST});  // the 27B's longest sum
     add_case(LARGE, "matmul tuned algorithms", [] {
         int checked = 0;
         for (const TunedProducts &table : TUNED_PRODUCTS) {

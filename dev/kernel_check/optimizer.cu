@@ -53,7 +53,7 @@ struct AdamState {
 
     void update(int t, double lr, double beta2, double weight_decay) {
         Noise noise = {random_bits(NOISE.key, t), NOISE.first_index};
-        OP(adamw)(weight, low_bits, m, v, gradient, n, adam_step(t, lr, beta2, weight_decay), noise);
+        OP(adamw)(weight.operand(), low_bits, m, v, gradient, n, adam_step(t, lr, beta2, weight_decay), noise);
     }
 };
 
@@ -67,6 +67,12 @@ static void check_adamw(size_t n) {
     for (const View &result : {(View)state.weight, (View)state.low_bits, (View)state.m, (View)state.v})
         expect_twin_bits(result);
     time_gpu("", [&] { state.update(4, 1e-3, 0.95, 0.1); });
+    for (float before : {1e9f, 0.0f}) {
+        add_maximum(state.weight, before);
+        run_gpu([&] { state.update(4, 1e-3, 0.95, 0.1); });
+        expect_maximum(state.weight, {state.weight}, before);
+    }
+    time_gpu("for fp8", [&] { state.update(4, 1e-3, 0.95, 0.1); });
     for (const View &zeroed : {state.gradient, state.m, state.v}) fill_normal(zeroed, 0, 0);
     time_gpu("unseen tokens' rows", [&] { state.update(4, 1e-3, 0.95, 0.1); });
 }

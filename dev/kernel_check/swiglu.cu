@@ -23,6 +23,17 @@ static void check_swiglu(int rows, int width) {
     time_gpu("backward", in_place);
 }
 
+static void check_casting(Array<floatX> d_gate_up, Array<floatX> hidden, Array<floatX> d_hidden, Operand saved) {
+    int rows = hidden.n_rows, width = hidden.n_columns;
+    Copies of_gradient(rows, 2 * width, true), of_hidden(rows, width);
+    Operand gradient = of_gradient.operand(), again = of_hidden.operand();
+    Action backward = [&] { swiglu_backward(&gradient, &again, d_hidden, &saved, rows, width); };
+    run_gpu(backward);
+    of_gradient.expect_cast_of(d_gate_up);
+    of_hidden.expect_cast_of(hidden);
+    time_gpu("casting", backward);
+}
+
 static void check_saving_e4m3(int rows, int width) {
     auto gate_up = normal("gate_up", rows, 2 * width, 3), d_hidden = normal("d_hidden", rows, width);
     fill_normal(gate_up.rows(1, 1), 0, 0);
@@ -32,18 +43,20 @@ static void check_saving_e4m3(int rows, int width) {
     auto scales = poisoned<float>("scales", rows, 2 * CEIL_DIV(width, E4M3_BLOCK));
     auto hidden = poisoned("hidden", rows, width), d_gate_up = poisoned("d_gate_up", rows, 2 * width);
     for (const View &out : {hidden, d_gate_up, d_hidden}) add_maximum(out);
-    auto saved_in = [&](uint8_t *data) { return Operand{(floatX *)data, FORMAT_E4M3_BLOCKS, scales, nullptr}; };
+    auto saved_in = [&](uint8_t *data) { return operand_in(FORMAT_E4M3_BLOCKS, data, scales); };
     auto forward = [&](const Operand *out, Operand saved) { OP(swiglu_forward)(out, &saved, gate_up, rows, width); };
     Action backward = [&] {
         Operand saved = saved_in(bytes);
         OP(swiglu_backward)(d_gate_up.operand(), d_hidden.operand(), d_hidden, &saved, rows, width);
     };
+    Array<floatX> d_hidden_before = copy_of(d_hidden);
     run_both([&] { forward(hidden.operand(), saved_in(bytes)), backward(); });
     expect_twin_bits(bytes);
     expect_twin_bits(scales);
     for (const View &out : {hidden, d_gate_up, d_hidden}) expect_close(out, ROUNDED_ONCE), expect_maximum(out);
     run_gpu([&] { forward(nullptr, saved_in(bytes_alone)); });
     expect_same_bits(bytes_alone, bytes);
+    if (rows % 16 == 0) check_casting(d_gate_up, d_hidden, d_hidden_before, saved_in(bytes));
     time_gpu("forward", [&] { forward(hidden.operand(), saved_in(bytes)); });
     time_gpu("backward", backward);
 }
@@ -52,6 +65,8 @@ CASES {
     for (int width : {8, 1536, 2056}) add_case(SMALL, text("swiglu 37 x %d", width), [=] { check_swiglu(37, width); });
     for (int width : {16, 1168})
         add_case(SMALL, text("swiglu fp8 37 x %d", width), [=] { check_saving_e4m3(37, width); });
+    add_case(SMALL, "swiglu fp8 16 x 16", [] { check_saving_e4m3(16, 16); });
+    add_case(SMALL, "swiglu fp8 1168 x 272", [] { check_saving_e4m3(1168, 272); });
     add_case(LARGE, "swiglu 8192 x 17408", [] { check_swiglu(8192, 17408); });
     add_case(LARGE, "swiglu fp8 8192 x 17408", [] { check_saving_e4m3(8192, 17408); });
 }

@@ -33,11 +33,9 @@ static void transpose(uint8_t *out, const uint8_t *x, size_t rows, size_t column
     }
 }
 
-void cast_e4m3(uint8_t *out, uint8_t *out_transposed, float *scale, const floatX *x, const float *maximum, int rows,
-               int columns) {
-    CPU_OP("cast_e4m3");
+static void cast(uint8_t *out, uint8_t *out_transposed, float *scale, const floatX *x, const float *maximum, int rows,
+                 int columns) {
     size_t n = (size_t)rows * columns;
-    READS(x, n);
     READS(maximum, 1);
     WRITES(out, n);
     WRITES(out_transposed, n);
@@ -49,6 +47,27 @@ void cast_e4m3(uint8_t *out, uint8_t *out_transposed, float *scale, const floatX
         store_e4m3(bytes + first, x + first, MIN(SPAN, n - first), *maximum);
     if (out_transposed) transpose(out_transposed, bytes, rows, columns);
     if (!out) free(bytes);
+}
+
+void cast_e4m3(uint8_t *out, uint8_t *out_transposed, float *scale, const floatX *x, const float *maximum, int rows,
+               int columns) {
+    CPU_OP("cast_e4m3");
+    READS(x, (size_t)rows * columns);
+    cast(out, out_transposed, scale, x, maximum, rows, columns);
+}
+
+floatX *begin_values(const Operand *out, size_t n) {
+    if (!out) return NULL;
+    WRITES(out->data, n);
+    return out->data ? out->data : allocate(n, sizeof(floatX));
+}
+
+void finish_values(const Operand *out, floatX *values, int rows, int width, bool known_maximum) {
+    if (!out) return;
+    Operand whole = {.data = values, .maximum = out->maximum};
+    if (!out->by_columns || !known_maximum) record_whole_maximum(&whole, rows, width);
+    if (out->by_columns) cast(out->by_rows, out->by_columns, out->scale, values, out->maximum, rows, width);
+    if (!out->data) free(values);
 }
 
 void transpose_bytes(uint8_t *out, const uint8_t *x, int rows, int columns) {

@@ -65,6 +65,11 @@ static inline void record_whole_maximum(const Operand *out, int rows, int width)
     record_maximum(out, rows, width, 0, width, false);
 }
 
+// An op that can cast writes all of an operand into begin_values(), which is NULL for no operand. finish_values() then
+// stores its maximum and its copies. With `known_maximum`, copies take the maximum that is there already.
+floatX *begin_values(const Operand *out, size_t n);
+void finish_values(const Operand *out, floatX *values, int rows, int width, bool known_maximum);
+
 // Columns [column, column + width) of an example's rows, as a new (length, width) array, and back.
 static inline float *load_columns(const floatX *in, int stride, Example example, int column, int width) {
     float *out = allocate((size_t)example.length * width, sizeof *out);

@@ -1,4 +1,4 @@
-#include "kernels/cpu/common.h"
+#include "kernels/cpu/delta_gates.h"
 
 #define LAST_TAP (CONVOLUTION_WIDTH - 1)
 
@@ -12,9 +12,10 @@ static void convolve(float *out, const float *x, const float *weight, int t, int
     }
 }
 
-void convolution_forward(floatX *qkv, const floatX *qkvz, const float *weight, DeltaShape shape,
-                         const PackLayout *pack) {
+void convolution_and_gates_forward(floatX *qkv, const DeltaGates *gates, const floatX *qkvz, const float *weight,
+                                   DeltaShape shape, const PackLayout *pack) {
     CPU_OP("convolution_forward");
+    gates_forward(gates, pack->rows, shape.value_heads);
     int n = shape.head_size, width = delta_qkv_width(shape), in_width = delta_qkvz_width(shape);
     READS(qkvz, (size_t)pack->rows * in_width);
     READS(weight, width * CONVOLUTION_WIDTH);
@@ -64,9 +65,11 @@ static void head_backward(float *d_x, float *d_weight, float *d_out, const float
     }
 }
 
-void convolution_backward(const Operand *d_qkvz, float *d_weight, const floatX *d_qkv, const floatX *qkvz,
-                          const float *weight, DeltaShape shape, const PackLayout *pack) {
+void convolution_and_gates_backward(const Operand *d_qkvz, float *d_weight, const DeltaGates *gates,
+                                    const floatX *d_qkv, const floatX *qkvz, const float *weight, DeltaShape shape,
+                                    const PackLayout *pack) {
     CPU_OP("convolution_backward");
+    gates_backward(gates, pack->rows, shape.value_heads);
     int n = shape.head_size, width = delta_qkv_width(shape), in_width = delta_qkvz_width(shape);
     READS(d_qkv, (size_t)pack->rows * width);
     READS(qkvz, (size_t)pack->rows * in_width);

@@ -37,7 +37,7 @@ void gated_norm_backward(floatX *d_x, const Operand *d_qkvz, const Operand *out_
     WRITES(d_x, (size_t)rows * width);
     WRITES(d_qkvz->data, (size_t)rows * qkvz_width);
     WRITES(norm->gradient, n);
-    if (out_again) WRITES(out_again->data, (size_t)rows * width);
+    floatX *again = begin_values(out_again, (size_t)rows * width);
     float *d_weight = allocate((size_t)STRIPES * n, sizeof *d_weight);
 #pragma omp parallel for
     for (size_t stripe = 0; stripe < STRIPES; stripe++) {
@@ -55,11 +55,11 @@ void gated_norm_backward(floatX *d_x, const Operand *d_qkvz, const Operand *out_
                 }
                 norm_row_backward(d, d_weight + stripe * n, head, norm, n);
                 store_floats(d_x + at, d, n);
-                if (out_again) head_forward(out_again->data + at, head, qkvz + z_at, norm, n);
+                if (again) head_forward(again + at, head, qkvz + z_at, norm, n);
             }
         }
     }
     add_stripes(norm->gradient, d_weight, n);
     record_maximum(d_qkvz, rows, qkvz_width, delta_qkv_width(shape), width, false);
-    record_whole_maximum(out_again, rows, width);
+    finish_values(out_again, again, rows, width, true);
 }

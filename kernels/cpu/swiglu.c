@@ -48,8 +48,8 @@ void swiglu_backward(const Operand *d_gate_up, const Operand *hidden_again, cons
     READS(d_hidden, (size_t)rows * width);
     declare_access(saved->data, (size_t)rows * 2 * width * (saved->format == FORMAT_FLOATX ? sizeof(floatX) : 1),
                    false);
-    WRITES(d_gate_up->data, (size_t)rows * 2 * width);
-    if (hidden_again) WRITES(hidden_again->data, (size_t)rows * width);
+    floatX *gradient = begin_values(d_gate_up, (size_t)rows * 2 * width);
+    floatX *again = begin_values(hidden_again, (size_t)rows * width);
 #pragma omp parallel
     {
         float *gate = allocate(2 * (size_t)width, sizeof *gate), *up = gate + width;
@@ -57,17 +57,17 @@ void swiglu_backward(const Operand *d_gate_up, const Operand *hidden_again, cons
         for (size_t t = 0; t < (size_t)rows; t++) {
             load_half(gate, saved, 2 * t, width);
             load_half(up, saved, 2 * t + 1, width);
-            floatX *d_gate = d_gate_up->data + t * 2 * width, *d_up = d_gate + width;
+            floatX *d_gate = gradient + t * 2 * width, *d_up = d_gate + width;
             for (int i = 0; i < width; i++) {
                 float d = to_float(d_hidden[t * width + i]), activated = silu(gate[i]),
                       slope = silu_derivative(gate[i]);
                 d_gate[i] = to_floatX(d * up[i] * slope);
                 d_up[i] = to_floatX(d * activated);
-                if (hidden_again) hidden_again->data[t * width + i] = to_floatX(activated * up[i]);
+                if (again) again[t * width + i] = to_floatX(activated * up[i]);
             }
         }
         free(gate);
     }
-    record_whole_maximum(d_gate_up, rows, 2 * width);
-    record_whole_maximum(hidden_again, rows, width);
+    finish_values(d_gate_up, gradient, rows, 2 * width, false);
+    finish_values(hidden_again, again, rows, width, false);
 }

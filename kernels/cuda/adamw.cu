@@ -11,11 +11,8 @@ static __device__ void update(float &weight, float &m, float &v, float gradient,
 }
 
 template <bool WHOLE>
-static __global__ void __launch_bounds__(THREADS, WHOLE ? 8 : 1)
-    adamw_kernel(bf16 *weight, int8_t *low_bits, bf16 *m, bf16 *v, const bf16 *gradient, size_t n, AdamStep step,
-                 Noise noise) {
-    size_t at = ((size_t)blockIdx.x * THREADS + threadIdx.x) * VECTOR, count = n - at;
-    if (at >= n) return;
+static __device__ Maximum update_vector(bf16 *weight, int8_t *low_bits, bf16 *m, bf16 *v, const bf16 *gradient,
+                                        size_t at, size_t count, const AdamStep &step, Noise noise) {
     auto weights = load_elements<WHOLE>(weight + at, count), gradients = load_elements<WHOLE>(gradient + at, count);
     auto firsts = load_elements<WHOLE>(m + at, count), seconds = load_elements<WHOLE>(v + at, count);
     auto lows = load_elements<WHOLE>(low_bits + at, count);
@@ -32,6 +29,20 @@ static __global__ void __launch_bounds__(THREADS, WHOLE ? 8 : 1)
     store_elements<WHOLE>(low_bits + at, lows, count);
     store_elements<WHOLE>(m + at, firsts, count);
     store_elements<WHOLE>(v + at, seconds, count);
+    Maximum maximum;
+    UNROLLED for (int i = 0; i < VECTOR; i += 2)
+        maximum.see(weights.values[i].bits | (uint32_t)weights.values[i + 1].bits << 16);
+    return maximum;
+}
+
+template <bool WHOLE>
+static __global__ void __launch_bounds__(THREADS, WHOLE ? 8 : 1)
+    adamw_kernel(Operand weight, int8_t *low_bits, bf16 *m, bf16 *v, const bf16 *gradient, size_t n, AdamStep step,
+                 Noise noise) {
+    size_t at = ((size_t)blockIdx.x * THREADS + threadIdx.x) * VECTOR;
+    Maximum maximum;
+    if (at < n) maximum = update_vector<WHOLE>(weight.data, low_bits, m, v, gradient, at, n - at, step, noise);
+    maximum.raise_as_block(weight.maximum);
 }
 
 static __global__ void adamw_fp32_kernel(float *weight, float *m, float *v, const float *gradient, size_t n,
@@ -43,12 +54,12 @@ static __global__ void adamw_fp32_kernel(float *weight, float *m, float *v, cons
     weight[i] = master, m[i] = first, v[i] = second;
 }
 
-void adamw(floatX *weight, int8_t *low_bits, floatX *m, floatX *v, const floatX *gradient, size_t n, AdamStep step,
-           Noise noise) {
+void adamw(const Operand *weight, int8_t *low_bits, floatX *m, floatX *v, const floatX *gradient, size_t n,
+           AdamStep step, Noise noise) {
     OpScope scope("adamw", 0, (double)n * (7 * sizeof(bf16) + 2 * sizeof(int8_t)));
     if (n == 0) return;
     launch(n % VECTOR == 0 ? adamw_kernel<true> : adamw_kernel<false>, CEIL_DIV(n, THREADS * VECTOR), THREADS, 0,
-           weight, low_bits, m, v, gradient, n, step, noise);
+           *weight, low_bits, m, v, gradient, n, step, noise);
 }
 
 void adamw_fp32(float *weight, float *m, float *v, const float *gradient, size_t n, AdamStep step) {

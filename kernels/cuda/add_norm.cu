@@ -3,8 +3,9 @@
 #include "kernels/cuda/vectors.cuh"
 
 static constexpr int MAX_THREADS = 1024;
-static constexpr int BACKWARD_THREADS =
-    640;  // unless a row needs more: this many leave room for the next row in registers
+
+// Unless a row needs more. This many leave room for the next row in registers.
+static constexpr int BACKWARD_THREADS = 640;
 
 // Replaces each of a thread's N values by its sum over the row. The next call needs other `warp_sums`.
 template <int N>
@@ -102,5 +103,5 @@ void add_norm_backward(const Operand *d_sum, const Operand *normed_again, const 
                                                  : add_norm_backward_kernel<BACKWARD_THREADS>;
     launch(kernel, blocks, dim3(row_threads, block_rows), 0, to_fill(d_sum), to_fill(normed_again), partials, d_normed,
            sum, *norm, rows, width, accumulate);
-    add_column_sums(width, {norm->gradient, partials, blocks});
+    add_column_sums({norm->gradient, partials, blocks, width});
 }

@@ -1,13 +1,10 @@
 // Maxima, casts to FP8 and transposes. The casts run from the end of their input, which the op before has left in L2.
-#include "kernels/cuda/e4m3.cuh"
+#include "kernels/cuda/transposer.cuh"
 
 static constexpr int THREADS = 256;
 static constexpr int BATCH = 4;  // vectors that a thread of a flat kernel loads at once
 static constexpr int BLOCK_ELEMENTS = THREADS * BATCH * VECTOR;
 static constexpr int MAX_MEASURING_BLOCKS = 8192;
-
-static constexpr int SIDE = 16, TILE = SIDE * VECTOR;  // a block's threads, and its elements, each way
-static constexpr int BAND = 8;                         // tiles above one another that start together
 
 struct FlatBatch {
     Packed vectors[BATCH] = {};
@@ -33,68 +30,42 @@ static __global__ void cast_kernel(uint8_t *out, float *scale, const bf16 *x, co
     float multiplier = e4m3_multiplier(*maximum);
     if (scale && batch.first == 0) *scale = e4m3_scale(*maximum);
     UNROLLED for (int b = 0; b < BATCH; b++) {
-        if (batch.at(b) < n) *(Bytes *)(out + batch.at(b)) = pack_e4m3(unpack(batch.vectors[b]) * multiplier);
+        if (batch.at(b) < n) store_bytes(out + batch.at(b), cast_vector(batch.vectors[b], multiplier));
     }
 }
-
-// Thread (x, y) holds the 8 x 8 square at that place in its block's tile.
-struct Square {
-    int tile_row, tile_column, rows, columns;
-    size_t first;  // element
-    bool exists;
-    Bytes lines[VECTOR] = {};
-
-    __device__ Square(int rows, int columns) : rows(rows), columns(columns) {
-        tile_row = ((gridDim.z - 1 - blockIdx.z) * BAND + blockIdx.x) * TILE, tile_column = blockIdx.y * TILE;
-        int row = tile_row + threadIdx.y * VECTOR, column = tile_column + threadIdx.x * VECTOR;
-        first = (size_t)row * columns + column, exists = row < rows && column < columns;
-    }
-    __device__ size_t at(int line) const { return first + (size_t)line * columns; }
-
-    // Column c of the square, from four of its lines.
-    __device__ uint32_t gather(int c, int line) const {
-        auto word = [&](int i) { return c < 4 ? lines[line + i].x : lines[line + i].y; };
-        int pairs = c % 4 < 2 ? 0x5140 : 0x7362;
-        return __byte_perm(__byte_perm(word(0), word(1), pairs), __byte_perm(word(2), word(3), pairs),
-                           c % 2 ? 0x7632 : 0x5410);
-    }
-
-    // Transposes the square in registers, and swaps it with thread (y, x)'s.
-    __device__ void store_transposed(uint8_t *out) const {
-        __shared__ Bytes swap[VECTOR][SIDE][SIDE + 1];
-        FOR_VECTOR(c) swap[c][threadIdx.x][threadIdx.y] = {gather(c, 0), gather(c, 4)};
-        __syncthreads();
-        int row = tile_row + threadIdx.x * VECTOR, column = tile_column + threadIdx.y * VECTOR;
-        if (row >= rows || column >= columns) return;
-        FOR_VECTOR(c) * (Bytes *)(out + (size_t)(column + c) * rows + row) = swap[c][threadIdx.y][threadIdx.x];
-    }
-};
 
 static __global__ void __launch_bounds__(THREADS, 4)
     cast_transposing_kernel(uint8_t *out, uint8_t *out_transposed, float *scale, const bf16 *x, const float *maximum,
                             int rows, int columns) {
-    Square square(rows, columns);
-    if (square.exists) {
+    __shared__ Transposer transposer;
+    Square square = square_of_thread(rows, columns);
+    if (square.exists()) {
         Packed packed[VECTOR];
         FOR_VECTOR(i) packed[i] = load_packed(x + square.at(i));
         float multiplier = e4m3_multiplier(*maximum);
-        if (scale && square.first == 0) *scale = e4m3_scale(*maximum);
+        if (scale && square.is_first()) *scale = e4m3_scale(*maximum);
         FOR_VECTOR(i) {
-            square.lines[i] = pack_e4m3(unpack(packed[i]) * multiplier);
-            if (out) *(Bytes *)(out + square.at(i)) = square.lines[i];
+            Bytes line = cast_vector(packed[i], multiplier);
+            if (out) store_bytes(out + square.at(i), line);
+            transposer.put(i, line);
         }
     }
-    square.store_transposed(out_transposed);
+    __syncthreads();
+    transposer.store(out_transposed, square);
 }
 
 static __global__ void __launch_bounds__(THREADS, 6)
     transpose_bytes_kernel(uint8_t *out, const uint8_t *x, int rows, int columns) {
-    Square square(rows, columns);
-    FOR_VECTOR(i) if (square.exists) square.lines[i] = *(const Bytes *)(x + square.at(i));
-    square.store_transposed(out);
+    __shared__ Transposer transposer;
+    Square square = square_of_thread(rows, columns);
+    if (square.exists()) {
+        Bytes lines[VECTOR];
+        FOR_VECTOR(i) lines[i] = *(const Bytes *)(x + square.at(i));
+        FOR_VECTOR(i) transposer.put(i, lines[i]);
+    }
+    __syncthreads();
+    transposer.store(out, square);
 }
-
-static dim3 tiles_of(int rows, int columns) { return dim3(BAND, CEIL_DIV(columns, TILE), CEIL_DIV(rows, BAND * TILE)); }
 
 void measure_maximum(float *maximum, const floatX *x, size_t n) {
     OpScope scope("measure_maximum", 0, (double)n * sizeof(bf16));

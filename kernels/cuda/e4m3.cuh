@@ -7,6 +7,8 @@
 
 using Bytes = uint2;
 
+static __device__ inline void store_bytes(uint8_t *to, Bytes bytes) { *(Bytes *)to = bytes; }
+
 static __device__ inline Bytes pack_e4m3(const Floats &x) {
     uint32_t words[2] = {};
     UNROLLED for (int i = 0; i < VECTOR; i += 2) {
@@ -19,6 +21,11 @@ static __device__ inline Bytes pack_e4m3(const Floats &x) {
         words[i / 4] |= (uint32_t)pair << (i % 4 * 8);
     }
     return {words[0], words[1]};
+}
+
+// An op that casts its own result rounds it to bf16 first, so that the bits are those of a separate cast.
+static __device__ inline Bytes cast_vector(Packed values, float multiplier) {
+    return pack_e4m3(unpack(values) * multiplier);
 }
 
 static __device__ inline Floats unpack_e4m3(Bytes bytes) {

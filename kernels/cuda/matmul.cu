@@ -178,7 +178,7 @@ void matmul(floatX *out, const Operand *a, bool a_transposed, const Operand *b, 
 void matmul_e4m3(floatX *out, const Operand *a, const Operand *b, int m, int n, int k, bool accumulate,
                  Direction direction) {
     static const char *const names[] = {"matmul_fp8_forward", "matmul_fp8_d_input", "matmul_fp8_d_weight"};
-    ProductShape shape = {m, n, k, false, true, accumulate, direction == PRODUCT_FORWARD ? IN_E4M3_FAST : IN_E4M3};
+    ProductShape shape = {m, n, k, false, true, accumulate, direction == PRODUCT_D_WEIGHT ? IN_E4M3 : IN_E4M3_FAST};
     OpScope scope(names[direction], shape.flops(), 0);
     multiply(out, a, b, shape);
 }

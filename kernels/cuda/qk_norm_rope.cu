@@ -96,8 +96,8 @@ static __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS_PER_SM)
             Floats d = turn<LANES>(unpack(packed_d[h]), rotation);
             if (has_norm) {
                 Floats x = unpack(packed_x[h]), d_unit = d * scale;
-                float inverse = inverse_rms(lane_sum<LANES>(dot(x, x)), HEAD_SIZE, heads.norm.eps);
-                float along = lane_sum<LANES>(dot(d_unit, x)) * inverse / HEAD_SIZE;
+                float2 sums = lane_sums<LANES>(dot(x, x), dot(d_unit, x));
+                float inverse = inverse_rms(sums.x, HEAD_SIZE, heads.norm.eps), along = sums.y * inverse / HEAD_SIZE;
                 add_product(d_weight, d, x * inverse);
                 d = through_norm(d_unit, x * inverse, along, inverse);
             }
@@ -149,7 +149,7 @@ void qk_norm_rope_backward(const Operand *d_projected, const floatX *d_qk, const
     float *partials = (float *)workspace((q_blocks + k_blocks) * partials_per_block * sizeof(float));
     launch(kernel, dim3(q_blocks + k_blocks, row_blocks), block, 0, *d_projected, partials, d_qk, projected, *q_norm,
            *k_norm, rope, pack->positions, shape, pack->rows);
-    add_column_sums(
-        shape.head_size, {q_norm->weight ? q_norm->gradient : nullptr, partials, q_blocks * row_blocks},
-        {k_norm->weight ? k_norm->gradient : nullptr, partials + q_blocks * partials_per_block, k_blocks * row_blocks});
+    add_column_sums({q_norm->weight ? q_norm->gradient : nullptr, partials, q_blocks * row_blocks, shape.head_size},
+                    {k_norm->weight ? k_norm->gradient : nullptr, partials + q_blocks * partials_per_block,
+                     k_blocks * row_blocks, shape.head_size});
 }

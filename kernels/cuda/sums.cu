@@ -1,12 +1,17 @@
 // The last step of a sum over blocks: adds up their partial results, in a fixed order.
 #include "kernels/cuda/vectors.cuh"
 
+static __host__ __device__ int blocks_for(ColumnSums sums) { return sums.total ? CEIL_DIV(sums.width, WARP) : 0; }
+
 // A block takes 32 columns; its warps share out the partials.
-static __global__ void column_sums_kernel(ColumnSums first, ColumnSums second, int width) {
+static __global__ void column_sums_kernel(ColumnSums sums, ColumnSums second, ColumnSums third) {
     __shared__ float warp_sums[WARP][WARP];
-    ColumnSums sums = blockIdx.y == 0 ? first : second;
-    if (!sums.total) return;
-    int column = blockIdx.x * WARP + threadIdx.x;
+    int block = blockIdx.x;
+    if (block >= blocks_for(sums)) {
+        block -= blocks_for(sums), sums = second;
+        if (block >= blocks_for(sums)) block -= blocks_for(sums), sums = third;
+    }
+    int column = block * WARP + threadIdx.x, width = sums.width;
     float sum = 0;
     if (column < width) {
         if (threadIdx.y == 0) sum = sums.total[column];
@@ -20,11 +25,10 @@ static __global__ void column_sums_kernel(ColumnSums first, ColumnSums second, i
     sums.total[column] = sum;
 }
 
-void add_column_sums(int width, ColumnSums first, ColumnSums second) {
-    if (!first.total && !second.total) return;
+void add_column_sums(ColumnSums first, ColumnSums second, ColumnSums third) {
+    int blocks = blocks_for(first) + blocks_for(second) + blocks_for(third);
     int warps = MIN(CEIL_DIV(first.count, 8), WARP);
-    launch(column_sums_kernel, dim3(CEIL_DIV(width, WARP), second.total ? 2 : 1), dim3(WARP, warps), 0, first, second,
-           width);
+    if (blocks > 0) launch(column_sums_kernel, blocks, dim3(WARP, warps), 0, first, second, third);
 }
 
 static __global__ void sum_partials_kernel(double *total, const double *partials, int count, bool accumulate) {

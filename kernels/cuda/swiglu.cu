@@ -1,5 +1,5 @@
 // SwiGLU. The 16 threads (., y) of a block hold a span: E4M3_BLOCK hidden units of one row, a vector each.
-#include "kernels/cuda/e4m3.cuh"
+#include "kernels/cuda/transposer.cuh"
 
 static constexpr int LANES = E4M3_BLOCK / VECTOR;
 static constexpr int THREADS = 256, BLOCK_SPANS = THREADS / LANES;
@@ -42,7 +42,7 @@ static __device__ void save_e4m3(const Operand &saved, Packed gate, Packed up, c
         __vmaxu2(both, __shfl_xor_sync(~0u, both, distance));
     if (!at.exists) return;
     auto save = [&](Packed values, size_t first, unsigned scale, float maximum) {
-        *(Bytes *)((uint8_t *)saved.data + first) = pack_e4m3(unpack(values) * e4m3_multiplier(maximum));
+        store_bytes((uint8_t *)saved.data + first, cast_vector(values, e4m3_multiplier(maximum)));
         if (threadIdx.x == 0) saved.scale[scale] = e4m3_scale(maximum);
     };
     save(gate, at.gate, at.gate_scale, __uint_as_float(both & 0xffff0000));
@@ -64,6 +64,20 @@ static __global__ void __launch_bounds__(THREADS, 6)
     maximum.raise_as_block(hidden.maximum);
 }
 
+struct Gradients {
+    Packed d_gate, d_up, hidden;
+};
+
+static __device__ Gradients gradients_of(const Floats &d, const Floats &gate, const Floats &up) {
+    Floats silu, slope;
+    FOR_VECTOR(i) {
+        float s = sigmoid(gate[i]);
+        silu[i] = gate[i] * s;
+        slope[i] = silu_slope(gate[i], s);
+    }
+    return {pack(d * up * slope), pack(d * silu), pack(silu * up)};
+}
+
 template <bool E4M3>
 static __global__ void __launch_bounds__(THREADS, 5)
     swiglu_backward_kernel(Operand d_gate_up, Operand hidden, const bf16 *d_hidden, Operand saved, Spans spans) {
@@ -76,20 +90,72 @@ static __global__ void __launch_bounds__(THREADS, 5)
     for (unsigned turn = 0; turn < spans.turns; turn++) {
         Place at = spans.place(turn);
         if (!at.exists) continue;
-        Floats d = load(d_hidden + at.hidden), gate = load_saved(at.gate, at.gate_scale),
-               up = load_saved(at.up, at.up_scale);
-        Floats silu, slope;
-        FOR_VECTOR(i) {
-            float s = sigmoid(gate[i]);
-            silu[i] = gate[i] * s;
-            slope[i] = silu_slope(gate[i], s);
-        }
-        store(d_gate_up.data + at.gate, d * up * slope, of_gradient);
-        store(d_gate_up.data + at.up, d * silu, of_gradient);
-        if (hidden.data) store(hidden.data + at.hidden, silu * up, of_hidden);
+        Gradients result = gradients_of(load(d_hidden + at.hidden), load_saved(at.gate, at.gate_scale),
+                                        load_saved(at.up, at.up_scale));
+        store(d_gate_up.data + at.gate, result.d_gate, of_gradient);
+        store(d_gate_up.data + at.up, result.d_up, of_gradient);
+        if (hidden.data) store(hidden.data + at.hidden, result.hidden, of_hidden);
     }
     of_gradient.raise_as_block(d_gate_up.maximum);
     of_hidden.raise_as_block(hidden.maximum);
+}
+
+// To write FP8 the op runs twice, first for the maxima alone. That moves 13 bytes a hidden unit, and writing bf16 for
+// a separate cast would move 21. Both kernels take a tile of hidden units, which is one block of `saved` wide.
+static_assert(TILE == E4M3_BLOCK);
+
+template <typename Visit>
+static __device__ void for_each_line(const Square &square, const bf16 *d_hidden, const Operand &saved, Visit visit) {
+    constexpr int LINES = 4;  // loaded at once
+    const int width = square.columns, per_row = CEIL_DIV(width, E4M3_BLOCK);
+    auto gate_at = [&](int line) { return square.at(line) + (size_t)(square.row() + line) * width; };
+#pragma unroll 1
+    for (int first = 0; first < VECTOR && square.exists(); first += LINES) {
+        Packed d[LINES];
+        Bytes gate[LINES], up[LINES];
+        float gate_scale[LINES], up_scale[LINES];
+        UNROLLED for (int i = 0; i < LINES; i++) {
+            const uint8_t *bytes = (const uint8_t *)saved.data + gate_at(first + i);
+            const float *scales = saved.scale + 2 * (square.row() + first + i) * per_row + blockIdx.y;
+            d[i] = load_packed(d_hidden + square.at(first + i));
+            gate[i] = *(const Bytes *)bytes, up[i] = *(const Bytes *)(bytes + width);
+            gate_scale[i] = scales[0], up_scale[i] = scales[per_row];
+        }
+        UNROLLED for (int i = 0; i < LINES; i++) {
+            visit(first + i, gate_at(first + i),
+                  gradients_of(unpack(d[i]), unpack_e4m3(gate[i]) * gate_scale[i], unpack_e4m3(up[i]) * up_scale[i]));
+        }
+    }
+}
+
+static __global__ void __launch_bounds__(THREADS, 4)
+    swiglu_maxima_kernel(Operand d_gate_up, Operand hidden, const bf16 *d_hidden, Operand saved, int rows, int width) {
+    Maximum of_gradient, of_hidden;
+    for_each_line(square_of_thread(rows, width), d_hidden, saved, [&](int, size_t, Gradients result) {
+        of_gradient.see(result.d_gate), of_gradient.see(result.d_up), of_hidden.see(result.hidden);
+    });
+    of_gradient.raise_as_block(d_gate_up.maximum);
+    of_hidden.raise_as_block(hidden.maximum);
+}
+
+static __global__ void __launch_bounds__(THREADS, 3)
+    swiglu_casting_kernel(Operand d_gate_up, Operand hidden, const bf16 *d_hidden, Operand saved, int rows, int width) {
+    __shared__ Transposer of_d_gate, of_d_up, of_hidden;
+    Square square = square_of_thread(rows, width, false);
+    float for_gradient = e4m3_multiplier(*d_gate_up.maximum), for_hidden = e4m3_multiplier(*hidden.maximum);
+    if (square.is_first())
+        *d_gate_up.scale = e4m3_scale(*d_gate_up.maximum), *hidden.scale = e4m3_scale(*hidden.maximum);
+    for_each_line(square, d_hidden, saved, [&](int line, size_t gate_at, Gradients result) {
+        Bytes d_gate = cast_vector(result.d_gate, for_gradient), d_up = cast_vector(result.d_up, for_gradient);
+        store_bytes(d_gate_up.by_rows + gate_at, d_gate);
+        store_bytes(d_gate_up.by_rows + gate_at + width, d_up);
+        of_d_gate.put(line, d_gate), of_d_up.put(line, d_up);
+        of_hidden.put(line, cast_vector(result.hidden, for_hidden));
+    });
+    __syncthreads();
+    of_d_gate.store(d_gate_up.by_columns, square);
+    of_d_up.store(d_gate_up.by_columns + (size_t)width * rows, square);
+    of_hidden.store(hidden.by_columns, square);
 }
 
 void swiglu_forward(const Operand *hidden, const Operand *saved, const floatX *gate_up, int rows, int width) {
@@ -104,9 +170,16 @@ void swiglu_forward(const Operand *hidden, const Operand *saved, const floatX *g
 
 void swiglu_backward(const Operand *d_gate_up, const Operand *hidden_again, const floatX *d_hidden,
                      const Operand *saved, int rows, int width) {
-    bool e4m3 = saved->format == FORMAT_E4M3_BLOCKS;
-    OpScope scope("swiglu_backward", 0, (5.0 - e4m3 + (hidden_again != nullptr)) * rows * width * sizeof(bf16));
+    bool e4m3 = saved->format == FORMAT_E4M3_BLOCKS, casts = d_gate_up->by_columns;
+    double unit_bytes = casts ? 13 : (5.0 - e4m3 + (hidden_again != nullptr)) * sizeof(bf16);
+    OpScope scope("swiglu_backward", 0, unit_bytes * rows * width);
     Operand out = to_fill(d_gate_up), again = to_fill(hidden_again);
+    if (casts) {
+        for (auto kernel : {swiglu_maxima_kernel, swiglu_casting_kernel}) {
+            launch(kernel, tiles_of(rows, width), dim3(SIDE, SIDE), 0, out, again, d_hidden, *saved, rows, width);
+        }
+        return;
+    }
     Spans spans(rows, width, out.maximum || again.maximum);
     launch(e4m3 ? swiglu_backward_kernel<true> : swiglu_backward_kernel<false>, spans.blocks(),
            dim3(LANES, BLOCK_SPANS), 0, out, again, d_hidden, *saved, spans);

@@ -37,11 +37,12 @@ static __device__ inline Packed load_packed(const bf16 *from) { return *(const P
 static __device__ inline Floats load(const bf16 *from) { return unpack(load_packed(from)); }
 static __device__ inline void store(bf16 *to, const Floats &x) { *(Packed *)to = pack(x); }
 
-static __device__ inline void store(bf16 *to, const Floats &x, Maximum &maximum) {
-    Packed packed = pack(x);
+static __device__ inline void store(bf16 *to, Packed packed, Maximum &maximum) {
     maximum.see(packed);
     *(Packed *)to = packed;
 }
+
+static __device__ inline void store(bf16 *to, const Floats &x, Maximum &maximum) { store(to, pack(x), maximum); }
 
 static __device__ inline Floats load(const float *from) {
     float4 low = *(const float4 *)from, high = *(const float4 *)(from + 4);
@@ -148,6 +149,16 @@ __device__ inline T lane_sum(T x) {
     return x;
 }
 
+// Two at once, so that their shuffles overlap.
+template <int LANES = WARP>
+__device__ inline float2 lane_sums(float x, float y) {
+    UNROLLED for (int distance = LANES / 2; distance > 0; distance /= 2) {
+        float other_x = __shfl_xor_sync(~0u, x, distance), other_y = __shfl_xor_sync(~0u, y, distance);
+        x += other_x, y += other_y;
+    }
+    return {x, y};
+}
+
 // Over a block of whole warps; every thread gets it. Once in a kernel.
 template <typename T>
 __device__ inline T block_sum(T x) {
@@ -177,10 +188,10 @@ __device__ inline void store_column_totals(float *out, const Floats &sums, int w
 struct ColumnSums {
     float *total;           // (width) +=, or NULL for none
     const float *partials;  // (count, width)
-    int count;
+    int count, width;
 };
 
-void add_column_sums(int width, ColumnSums first, ColumnSums second = {});
+void add_column_sums(ColumnSums first, ColumnSums second = {}, ColumnSums third = {});
 void sum_partials(double *total, const double *partials, int count, bool accumulate, Stream stream);
 
 // A kernel whose blocks all run at once sizes its grid by this.

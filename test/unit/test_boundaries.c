@@ -55,9 +55,16 @@ static void convolution_ops(Result *results, const PackLayout *pack) {
     const floatX *qkvz = input(delta_qkvz_width(delta), 1, 1);
     const float *weight = random_floats((size_t)width * CONVOLUTION_WIDTH, 0, 1, 2);
     Operand d_qkvz = {.data = output(&results[1], delta_qkvz_width(delta), sizeof(floatX))};
-    convolution_forward(output(&results[0], width, sizeof(floatX)), qkvz, weight, delta, pack);
-    convolution_backward(&d_qkvz, zeros((size_t)width * CONVOLUTION_WIDTH, sizeof(float)), input(width, 1, 3), qkvz,
-                         weight, delta, pack);
+    const int heads = delta.value_heads;
+    const float *per_head = random_floats(heads, 0, 1, 4), *d_gate = random_floats((size_t)ROWS * heads, 0, 1, 5);
+    DeltaGates gates = {
+        .ba = input(2 * heads, 1, 6), .a_log = per_head, .dt_bias = per_head, .d_b = d_gate, .d_g = d_gate};
+    gates.beta = output(&results[2], heads, sizeof(float));
+    gates.g = output(&results[3], heads, sizeof(float));
+    gates.d_ba = zeros((size_t)ROWS * 2 * heads, sizeof(floatX));
+    convolution_and_gates_forward(output(&results[0], width, sizeof(floatX)), &gates, qkvz, weight, delta, pack);
+    convolution_and_gates_backward(&d_qkvz, zeros((size_t)width * CONVOLUTION_WIDTH, sizeof(float)), &gates,
+                                   input(width, 1, 3), qkvz, weight, delta, pack);
 }
 
 // The decay is near 1, so a state that leaked would last.

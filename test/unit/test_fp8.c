@@ -33,10 +33,10 @@ static double fp8_error(floatX *out, floatX *x) {
     Scale scales[3];
     LinearScratch scratch = {.by_rows = zeros(ROWS, IN), .scales = scales};
     Linear plain = {.weight = operand(weight), .out = OUT, .in = IN, .scratch = &scratch}, fp8 = plain;
-    fp8.weight = (Operand){zeros(OUT, IN), FORMAT_E4M3, &scales[2].value, NULL};
+    fp8.weight = operand_in(FORMAT_E4M3, zeros(OUT, IN), &scales[2].value);
     measure_maximum(&maxima[0], weight, (size_t)OUT * IN);
     cast_e4m3((uint8_t *)fp8.weight.data, NULL, fp8.weight.scale, weight, &maxima[0], OUT, IN);
-    Operand in = {x, FORMAT_FLOATX, NULL, &maxima[1]};
+    Operand in = {.data = x, .maximum = &maxima[1]};
     measure_maximum(in.maximum, x, (size_t)ROWS * IN);
     linear_forward(exact, &in, &plain, ROWS);
     linear_forward(out, &in, &fp8, ROWS);
