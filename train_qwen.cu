@@ -485,7 +485,6 @@ static void mlp_backward(const Block *b, bool recompute) {
     linear_backward_weight(&b->linear[GATE_UP], &d_gate_up, &s->normed, b->T, false);
 }
 
-// Gated DeltaNet: a short convolution, then a recurrent state for each head that learns to map keys to values.
 static DeltaGates gates_of(const Block *b) {
     const Norm *a_log = &b->vector[A_LOG], *dt_bias = &b->vector[DT_BIAS];
     DeltaGates gates = {b->a->ba,  a_log->weight, dt_bias->weight, b->a->beta,      b->a->g,
@@ -493,6 +492,7 @@ static DeltaGates gates_of(const Block *b) {
     return gates;
 }
 
+// Gated DeltaNet: a short convolution, then a recurrent state for each head that learns to map keys to values.
 static void delta_mix(const Block *b, bool for_backward) {
     const Activations *a = b->a;
     DeltaShape shape = b->config->delta;

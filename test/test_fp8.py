@@ -36,8 +36,10 @@ def test_the_recipe_is_the_one_that_pytorch_emulates(cpu, tiny_model, tmp_path, 
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_the_bits_do_not_depend_on_what_is_recomputed(cpu_build, precision):
-    runs = [cpu_build(precision).train(*TRAINING, "--recompute", level) for level in ("none", "light", "mlp", "full")]
+def test_the_bits_do_not_depend_on_what_is_recomputed(cpu_build, tiny_model, precision):
+    """Two layers of each kind, so that a maximum kept from the forward pass can be the wrong layer's."""
+    trainer, model = cpu_build(precision), tiny_model(layers=4)
+    runs = [trainer.train(*TRAINING, "--recompute", level, model=model) for level in ("none", "light", "mlp", "full")]
     assert "FP8" in runs[0].stdout.splitlines()[0]
     for run in runs[1:]:
         assert run.series("grad_norm") == runs[0].series("grad_norm")

@@ -117,7 +117,7 @@ static OpTotal median_run(const Action &ops) {
     std::vector<OpTotal> runs(11);
     for (OpTotal &run : runs) {
         profile_start();  // it waits for the GPU, so the flush comes after
-        for (int value : {0x5a, 0xa5}) set_bytes(flush, value, FLUSH_BYTES);
+        for (int value : {0x5a, 0xa5, 0x5a, 0xa5}) set_bytes(flush, value, FLUSH_BYTES);
         ops();
         Profile profile = profile_stop();
         for (int i = 0; i < profile.n_ops; i++) {
@@ -159,6 +159,20 @@ static void measure_copy() {
     copy_bytes_per_second = BYTES_MOVED / seconds_to_copy(BYTES_MOVED);
     printf("%s: a copy moves %.0f GB/s, which is 100%% below\n", gpu_properties().name, copy_bytes_per_second * 1e-9);
 }
+
+static void check_timing() {
+    constexpr double DELAY = 100e-6;
+    Temporary word(4);
+    OpTotal run = median_run([&] {
+        OpScope scope("a slow launch", 0, 4);
+        for (double end = seconds_now() + DELAY; seconds_now() < end;) continue;
+        set_bytes(word.data, 0, 4);
+    });
+    note(text("an empty op takes %.3f ms", run.seconds * 1e3));
+    expect(run.seconds < DELAY, "the time includes that of the host");
+}
+
+CASES { add_case(LARGE, "timing leaves the host out", check_timing); }
 
 static bool passes(const Case &c) {
     notes = complaints = "";

@@ -171,7 +171,9 @@ void collectives_finalize(void) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------
-// Emulation. Like NCCL's best path it uses the copy engines, and it holds the stream from the host: no SM is taken.
+// Emulation. The driver copies within a GPU on its SMs, so compute pays for these copies in full. Asking for the copy
+// engines is no remedy: CUDA 13.0 ignores that, and later ones are reported to manage a quarter of NVLink's rate.
+// The link's time is held from the host.
 
 static timespec link_free_at;
 
@@ -200,7 +202,6 @@ void collective_emulate(void *out, const void *in, size_t in_stride, size_t byte
     std::vector<size_t> sizes(targets.size(), bytes);
     cudaMemcpyAttributes attributes = {};
     attributes.srcAccessOrder = cudaMemcpySrcAccessOrderStream;
-    attributes.flags = cudaMemcpyFlagPreferOverlapWithCompute;
     size_t first = 0;
     CUDA_CHECK(cudaMemcpyBatchAsync(targets.data(), sources.data(), sizes.data(), sizes.size(), &attributes, &first, 1,
                                     stream));

@@ -71,7 +71,7 @@ struct Window {
     }
 };
 
-// What a block's thread takes. The key heads are an even number, so whole warps agree on is_value().
+// What a thread takes. q and k together have an even number of heads, so whole warps agree on is_value().
 struct Strip {
     DeltaShape shape;
     int column, begin, end, rows;
