@@ -1,6 +1,6 @@
 // Times cuBLASLt's algorithms for the products of one step, and prints an entry for kernels/cuda/matmul_table.cuh.
 //
-//     tune_matmul bf16|fp8|lora SIZE [LAYER...]      such as: tune_matmul fp8 27B gate_up down
+//     tune_matmul bf16|fp8|lora SIZE [ROWS] [LAYER...]      such as: tune_matmul fp8 27B gate_up down
 //
 // It takes about a second a product, on a GPU that does nothing else. `lora` times the adapters' products at rank 16.
 #include <stdio.h>
@@ -12,8 +12,9 @@
 
 #include "kernels/cuda/matmul.cuh"
 
-static constexpr int ROWS = 8192, HEAD_ROWS = 4096, VOCABULARY = 248320, LORA_RANK = 16;
-static const char USAGE[] = "usage: tune_matmul bf16|fp8|lora 0.8B|2B|4B|9B|27B [gate_up|down|qkvz|out|qkv|ba|head]...";
+static constexpr int USUAL_ROWS = 8192, MOST_ROWS = 65536, HEAD_ROWS = 4096, VOCABULARY = 248320, LORA_RANK = 16;
+static const char USAGE[] =
+    "usage: tune_matmul bf16|fp8|lora 0.8B|2B|4B|9B|27B [ROWS] [gate_up|down|qkvz|out|qkv|ba|head]...";
 static constexpr double CLEAR_GAIN = 0.01, CLEAR_NARROW_GAIN = 0.05;  // and it must win every round of the final
 
 struct Layer {
@@ -22,7 +23,7 @@ struct Layer {
     int modules;  // that it joins, each with an adapter; 0 where it stays in bf16
 };
 
-static std::vector<Layer> layers_of(const std::string &size) {
+static std::vector<Layer> layers_of(const std::string &size, int rows) {
     static const struct {
         const char *size;
         int hidden, ffn;
@@ -35,13 +36,13 @@ static std::vector<Layer> layers_of(const std::string &size) {
                   {"27B", 5120, 17408, {24, 4, 256, 64, true}, {16, 48, 128}}};
     for (const auto &model : models) {
         if (size != model.size) continue;
-        return {{"gate_up", ROWS, 2 * model.ffn, model.hidden, 2},
-                {"down", ROWS, model.hidden, model.ffn, 1},
-                {"qkvz", ROWS, delta_qkvz_width(model.delta), model.hidden, 2},
-                {"out", ROWS, model.hidden, delta_value_width(model.delta), 1},  // attention's has the same shape
-                {"qkv", ROWS, attention_projected_width(model.attention), model.hidden, 3},
-                {"ba", ROWS, 2 * model.delta.value_heads, model.hidden, 0},
-                {"head", HEAD_ROWS, VOCABULARY, model.hidden, 0}};
+        return {{"gate_up", rows, 2 * model.ffn, model.hidden, 2},
+                {"down", rows, model.hidden, model.ffn, 1},
+                {"qkvz", rows, delta_qkvz_width(model.delta), model.hidden, 2},
+                {"out", rows, model.hidden, delta_value_width(model.delta), 1},  // attention's has the same shape
+                {"qkv", rows, attention_projected_width(model.attention), model.hidden, 3},
+                {"ba", rows, 2 * model.delta.value_heads, model.hidden, 0},
+                {"head", MIN(rows, HEAD_ROWS), VOCABULARY, model.hidden, 0}};
     }
     fail_input("%s", USAGE);
 }
@@ -194,8 +195,13 @@ static void tune_layer(const std::string &label, Layer layer, bool fp8) {
 int main(int argc, char **argv) {
     std::string mode = argc > 2 ? argv[1] : "";
     if (mode != "bf16" && mode != "fp8" && mode != "lora") fail_input("%s", USAGE);
-    std::vector<Layer> all = layers_of(argv[2]), layers;
-    for (int i = 3; i < argc; i++) {
+    bool rows_given = argc > 3 && isdigit(argv[3][0]);
+    long rows = rows_given ? strtol(argv[3], nullptr, 10) : USUAL_ROWS;
+    if (rows <= 0 || rows > MOST_ROWS || rows % ROW_MULTIPLE != 0) {
+        fail_input("ROWS is a multiple of %d, up to %d; found %s.", ROW_MULTIPLE, MOST_ROWS, argv[3]);
+    }
+    std::vector<Layer> all = layers_of(argv[2], (int)rows), layers;
+    for (int i = 3 + rows_given; i < argc; i++) {
         auto named =
             std::find_if(all.begin(), all.end(), [&](Layer layer) { return strcmp(layer.name, argv[i]) == 0; });
         if (named == all.end()) fail_input("%s", USAGE);
@@ -208,8 +214,8 @@ int main(int argc, char **argv) {
         std::string label = std::string(argv[2]) + " " + layer.name;
         int width = layer.modules * LORA_RANK;
         if (mode == "lora" && width > 0) {
-            tune_layer(label + " A", {"", ROWS, width, layer.in, 0}, false);
-            tune_layer(label + " B", {"", ROWS, layer.out, width, 0}, false);
+            tune_layer(label + " A", {"", layer.rows, width, layer.in, 0}, false);
+            tune_layer(label + " B", {"", layer.rows, layer.out, width, 0}, false);
         } else if (mode == "bf16" || width > 0) {
             tune_layer(label, layer, mode == "fp8");
         }
