@@ -7,8 +7,8 @@ import check_model
 import pytest
 import reference
 from check_model import Errors, Step
-from fp8_reference import use_fp8
-from helpers import SMALL, assert_tensors_close, read_tensors
+from fp8_reference import use_finer_scaling, use_fp8
+from helpers import SMALL, assert_tensors_close, build, read_tensors
 from make_tiny_model import PRESETS
 from safetensors.torch import save_file
 from trainer import execute, random_rows
@@ -16,16 +16,14 @@ from trainer import execute, random_rows
 TRAINING = ("--fp8", "--steps", 3, "--batch", 3, "--lr", 1e-3)
 
 
-@pytest.mark.parametrize("spec", [SMALL, PRESETS["qwen3"]], ids=["qwen3_5", "qwen3"])
-def test_the_recipe_is_the_one_that_pytorch_emulates(cpu, tiny_model, tmp_path, spec):
+def assert_emulated(launch, model, emulate, tokens, work):
     """Where fp32's last bit flips one rounding, that flips others, until the two differ as much as FP8 is inexact.
     So they cannot agree on every input; but with another recipe they would agree on none."""
-    model = tiny_model(spec, hidden=32, ffn=144, heads=2, kv_heads=1, layers=2)
     errors = []
     for seed in range(12):
-        rows = random_rows([128], spec.vocabulary, seed)
-        ours = check_model.trainer_step([cpu.program], model, rows, tmp_path / str(seed), "--fp8")
-        emulated = Step(*reference.loss_and_gradients(use_fp8(reference.load_model(model)), rows))
+        rows = random_rows([tokens], SMALL.vocabulary, seed)
+        ours = check_model.trainer_step(launch, model, rows, work / str(seed))
+        emulated = Step(*reference.loss_and_gradients(emulate(reference.load_model(model)), rows))
         errors.append(max(Errors.between(ours, emulated).gradients.values()))
         if errors[-1] < 1e-2:
             break
@@ -33,6 +31,19 @@ def test_the_recipe_is_the_one_that_pytorch_emulates(cpu, tiny_model, tmp_path, 
     print(errors)
     assert errors[-1] < 1e-2, errors
     assert 0.03 < statistics.median(Errors.between(ours, exact).gradients.values()) < 0.3
+
+
+@pytest.mark.parametrize("spec", [SMALL, PRESETS["qwen3"]], ids=["qwen3_5", "qwen3"])
+def test_the_recipe_is_the_one_that_pytorch_emulates(cpu, tiny_model, tmp_path, spec):
+    model = tiny_model(spec, hidden=32, ffn=144, heads=2, kv_heads=1, layers=2)
+    assert_emulated([cpu.program, "--fp8"], model, use_fp8, 128, tmp_path)
+
+
+@pytest.mark.parametrize("scaling", ["row", "block"])
+def test_the_scalings_that_it_was_compared_with_are_what_they_claim(build_folder, tiny_model, tmp_path, scaling):
+    launch = ["env", f"FP8_SCALING={scaling}", build(build_folder, "fp32", "fp8-scalings") / "fp8_scalings"]
+    model = tiny_model(ffn=144, layers=1, attention_interval=1)
+    assert_emulated(launch, model, lambda loaded: use_finer_scaling(loaded, scaling), 256, tmp_path)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
