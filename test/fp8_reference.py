@@ -14,7 +14,8 @@ JOINED = {
 
 def rounded(x, maximum=None):
     maximum = (x.abs().max() if maximum is None else maximum).clamp(min=1e-18)
-    multiplier = torch.tensor(448.0) / maximum  # 448 / maximum would round twice, and break bf16 weights' ties otherwise
+    # `448 / maximum` would round twice, and so break the ties of bf16 weights the other way.
+    multiplier = torch.tensor(448.0) / maximum
     return (x * multiplier).clamp(-448, 448).to(torch.float8_e4m3fn).float() * (maximum / 448)
 
 
