@@ -47,20 +47,20 @@ linker := $(if $(filter 1,$(MPI)),$(MPICC),$(CC))
 libs := $(if $(filter cuda,$(BACKEND)),$(nccl_libs) $(cuda_libs),$(cpu_libs)) -lm -pthread $(sanitizers) $(LDFLAGS)
 
 # An archive has no .git, and may lie inside another repository; git wrote its commit into a file.
-version := $(shell sed -n 's/^.define VERSION "\(.*\)".*/\1/p' lib/version.c)
+version := $(shell sed -n 's/^.define VERSION "\(.*\)".*/\1/p' lib/base/version.c)
 commit := $(shell $(if $(wildcard .git),git describe --always --dirty --abbrev=12 --exclude='*',\
-	grep -o '^[0-9a-f]\{12\}' lib/version_commit.txt) 2>/dev/null)
+	grep -o '^[0-9a-f]\{12\}' lib/base/version_commit.txt) 2>/dev/null)
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Programs
 
 quoted = '$(subst ','\'',$(1))'
 objects_of = $(patsubst %,$(BUILD)/%.o,$(basename $(1)))
-transport := lib/transport_$(if $(filter 1,$(MPI)),mpi,none).c
-kernel_objects := $(call objects_of,$(wildcard kernels/*.c kernels/$(BACKEND)/*.c kernels/$(BACKEND)/*.cu))
-objects := $(kernel_objects) $(call objects_of,$(filter-out lib/transport_%,$(wildcard lib/*.c)) $(transport))
-op_objects := $(filter-out %/collectives.o,$(kernel_objects)) $(BUILD)/lib/error.o
-unit_tests := $(patsubst %.c,$(BUILD)/%,$(wildcard test/unit/test_*.c))
+transport := lib/ranks/transport_$(if $(filter 1,$(MPI)),mpi,none).c
+kernel_objects := $(call objects_of,$(wildcard kernels/*.c kernels/$(BACKEND)/*.c kernels/$(BACKEND)/*.cu kernels/$(BACKEND)/*/*.cu))
+objects := $(kernel_objects) $(call objects_of,$(filter-out lib/ranks/transport_%,$(wildcard lib/*/*.c)) $(transport))
+op_objects := $(filter-out %/collectives.o,$(kernel_objects)) $(BUILD)/lib/base/error.o
+unit_tests := $(patsubst %.c,$(BUILD)/%,$(wildcard test/*/test_*.c))
 
 .PHONY: all program unit-tests kernel-check fp8-scalings gpu-programs demo test gpu-check lint install uninstall dist clean always
 .SECONDARY:
@@ -80,7 +80,7 @@ unit-tests: $(unit_tests)
 kernel-check: $(BUILD)/kernel_check $(BUILD)/libreference.so
 fp8-scalings: $(BUILD)/fp8_scalings
 
-$(BUILD)/train_qwen $(BUILD)/test/idle_run $(unit_tests): %: %.o $(objects)
+$(BUILD)/train_qwen $(BUILD)/test/report/idle_run $(unit_tests): %: %.o $(objects)
 	@echo "  link $@"
 	@$(linker) $^ $(libs) -o $@
 
@@ -97,7 +97,7 @@ $(BUILD)/tune_matmul: $(BUILD)/dev/tune_matmul.o $(op_objects)
 	@$(CC) $^ $(cuda_libs) -lm -pthread $(LDFLAGS) -o $@
 
 # The CPU ops share their names with the CUDA ones, so kernel_check opens them as a library.
-reference_sources := $(filter-out %/collectives.c,$(wildcard kernels/*.c kernels/cpu/*.c)) lib/error.c
+reference_sources := $(filter-out %/collectives.c,$(wildcard kernels/*.c kernels/cpu/*.c)) lib/base/error.c
 $(BUILD)/libreference.so: $(reference_sources) $(wildcard kernels/*.h kernels/cpu/*.h) $(BUILD)/flags
 	@echo "  link $@"
 	@$(CC) $(c_flags) $(cpu_kernel_flags) $(CPU_FLAGS) -fPIC -shared -Wl,-Bsymbolic $(reference_sources) $(cpu_libs) -lm -o $@
@@ -106,11 +106,11 @@ $(BUILD)/libreference.so: $(reference_sources) $(wildcard kernels/*.h kernels/cp
 # Objects
 
 compiler = $(CC)
-$(BUILD)/lib/transport_mpi.o: compiler = $(MPICC)
+$(BUILD)/lib/ranks/transport_mpi.o: compiler = $(MPICC)
 $(BUILD)/dev/fp8_scalings.o: extra_flags = $(CPU_FLAGS)
 $(BUILD)/kernels/cpu/%.o: extra_flags = $(cpu_kernel_flags) $(CPU_FLAGS)
-$(BUILD)/lib/version.o: extra_flags = -DCOMMIT='"$(or $(commit),unknown)"'
-$(BUILD)/lib/version.o: $(BUILD)/commit
+$(BUILD)/lib/base/version.o: extra_flags = -DCOMMIT='"$(or $(commit),unknown)"'
+$(BUILD)/lib/base/version.o: $(BUILD)/commit
 compile_c = $(compiler) $(c_flags) $(extra_flags) $(CFLAGS) -x c
 compile_cu = $(if $(filter cuda,$(BACKEND)),$(NVCC) $(nvcc_flags) $(NVCCFLAGS),$(compile_c))
 

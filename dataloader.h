@@ -14,8 +14,8 @@
 
 #include "kernels/layout.h"
 #include "kernels/numbers.h"
-#include "lib/dataset.h"
-#include "lib/error.h"
+#include "lib/base/error.h"
+#include "lib/formats/dataset.h"
 
 typedef struct {
     int capacity;  // tokens in a pack

@@ -6,10 +6,10 @@
 #include <string.h>
 
 #include "dataloader.h"
-#include "lib/error.h"
-#include "lib/files.h"
-#include "lib/json.h"
-#include "lib/utf8.h"
+#include "lib/base/error.h"
+#include "lib/base/files.h"
+#include "lib/base/json.h"
+#include "lib/base/utf8.h"
 
 #define TOKENIZER_MAX_ID ((1 << 22) - 1)
 

@@ -9,20 +9,20 @@
 
 #include "kernels/linear.h"
 #include "kernels/scratch.h"
-#include "lib/bench.h"
-#include "lib/config.h"
-#include "lib/health.h"
-#include "lib/outputs.h"
-#include "lib/peft.h"
-#include "lib/plan.h"
-#include "lib/profile_table.h"
-#include "lib/progress.h"
-#include "lib/ranks.h"
-#include "lib/run.h"
-#include "lib/self_check.h"
-#include "lib/signals.h"
-#include "lib/watchdog.h"
-#include "run_data.h"
+#include "lib/base/signals.h"
+#include "lib/hf/config.h"
+#include "lib/hf/peft.h"
+#include "lib/ranks/progress.h"
+#include "lib/ranks/ranks.h"
+#include "lib/ranks/watchdog.h"
+#include "lib/report/health.h"
+#include "lib/report/profile_table.h"
+#include "lib/run/bench.h"
+#include "lib/run/outputs.h"
+#include "lib/run/plan.h"
+#include "lib/run/run.h"
+#include "lib/run/run_data.h"
+#include "lib/run/self_check.h"
 
 // Fewer rows would be slow, as each chunk rewrites the head's whole gradient.
 #define HEAD_CHUNK_ROWS 4096
@@ -957,7 +957,7 @@ int main(int argc, char **argv) {
     signals_start();
     ranks_start();
     if (options_parse(&options, argc, argv)) {
-        watchdog_start(options.collective_timeout);
+        watchdog_start(options.collective_timeout, this_rank(), rank_count());
         do_as_asked(&model, &options, &data);
         ranks_barrier();  // rank 0 ends the export alone
         watch_on_host("the end of the collectives");

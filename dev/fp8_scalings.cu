@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 #include "kernels/kernels.h"
-#include "lib/config.h"
+#include "lib/hf/config.h"
 
 typedef struct {
     int rows, columns, block_rows, block_columns;
@@ -22,7 +22,7 @@ HOST_DEVICE floatX rounded(floatX x, uint32_t maximum_bits) {
 }
 
 #ifdef __CUDACC__
-#include "kernels/cuda/runtime.cuh"
+#include "kernels/cuda/common/runtime.cuh"
 
 // Without `out` it finds the maxima.
 static __global__ void round_kernel(floatX *out, uint32_t *maxima, const floatX *x, Blocks b) {

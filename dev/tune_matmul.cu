@@ -1,4 +1,5 @@
-// Times cuBLASLt's algorithms for the products of one step, and prints an entry for kernels/cuda/matmul_table.cuh.
+// Times cuBLASLt's algorithms for the products of one step, and prints an entry for
+// kernels/cuda/matmul/matmul_table.cuh.
 //
 //     tune_matmul bf16|fp8|lora SIZE [ROWS] [LAYER...]      such as: tune_matmul fp8 27B gate_up down
 //
@@ -10,7 +11,7 @@
 #include <string>
 #include <tuple>
 
-#include "kernels/cuda/matmul.cuh"
+#include "kernels/cuda/matmul/matmul.cuh"
 
 static constexpr int USUAL_ROWS = 8192, MOST_ROWS = 65536, HEAD_ROWS = 4096, VOCABULARY = 248320, LORA_RANK = 16;
 static const char USAGE[] =

@@ -1,8 +1,8 @@
 // The input is checkpoint.json and two ranks' files. What opens is asked for a tensor "w", whole and in part.
 #include "dev/fuzz/harness.h"
-#include "lib/checkpoint.h"
-#include "lib/crc32.h"
-#include "lib/progress.h"
+#include "lib/base/crc32.h"
+#include "lib/ranks/progress.h"
+#include "lib/state/checkpoint.h"
 
 #define ELEMENTS 8
 

@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "dev/fuzz/harness.h"
-#include "lib/config.h"
+#include "lib/hf/config.h"
 
 static void fuzz(char *data, size_t bytes) {
     Json *root = json_parse(data, bytes, "config.json");

@@ -1,6 +1,6 @@
 // The input is a JSON text. Its strings must survive being written and read again.
 #include "dev/fuzz/harness.h"
-#include "lib/json.h"
+#include "lib/base/json.h"
 
 static void check_string_round_trip(const char *text) {
     char *quoted = NULL;

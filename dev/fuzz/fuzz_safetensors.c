@@ -1,6 +1,6 @@
 // The input is model.safetensors, an index, and two files that the index may name.
 #include "dev/fuzz/harness.h"
-#include "lib/safetensors.h"
+#include "lib/formats/safetensors.h"
 
 static void fuzz(char *data, size_t bytes) {
     const char *names[] = {"model.safetensors", "model.safetensors.index.json", "a", "b"};

@@ -1,7 +1,7 @@
 // The input is tokenizer_config.json and up to three token shards. What opens is packed in each way of batching.
 #include "dataloader.h"
 #include "dev/fuzz/harness.h"
-#include "lib/crc32.h"
+#include "lib/base/crc32.h"
 
 #define VOCABULARY (1 << 24)
 

@@ -13,8 +13,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "lib/error.h"
-#include "lib/files.h"
+#include "lib/base/error.h"
+#include "lib/base/files.h"
 
 // From sanitizer/allocator_interface.h, which only clang's runtime package has.
 // NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)

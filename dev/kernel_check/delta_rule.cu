@@ -1,7 +1,7 @@
 #include <cmath>
 
 #include "dev/kernel_check/harness.cuh"
-#include "kernels/cuda/runtime.cuh"
+#include "kernels/cuda/common/runtime.cuh"
 #include "kernels/scratch.h"
 
 namespace {

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "dev/kernel_check/harness.cuh"
-#include "kernels/cuda/runtime.cuh"
+#include "kernels/cuda/common/runtime.cuh"
 
 // Device memory for as long as it is in scope, not cleared.
 struct Temporary {

@@ -1,5 +1,5 @@
 #include "dev/kernel_check/harness.cuh"
-#include "kernels/cuda/matmul_table.cuh"
+#include "kernels/cuda/matmul/matmul_table.cuh"
 
 // The twin and the tensor cores add in different orders, so one result in some dozens rounds the other way; adding
 // partial sums in bf16 would give 2e-3 overall. FP8 tensor cores keep about 14 bits of a sum, over 128 terms or, when

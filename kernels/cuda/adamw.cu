@@ -1,5 +1,5 @@
 // AdamW. Every operation is rounded on its own, as on the CPU, so both back ends give the same bits.
-#include "kernels/cuda/vectors.cuh"
+#include "kernels/cuda/common/vectors.cuh"
 
 static constexpr int THREADS = 128;
 

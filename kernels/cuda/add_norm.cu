@@ -1,6 +1,6 @@
 // Residual add with RMSNorm. The threads (., y) of a block hold a row, one vector each. Both directions add up a row's
 // squares in the same order, so `normed_again` has the forward's bits.
-#include "kernels/cuda/vectors.cuh"
+#include "kernels/cuda/common/vectors.cuh"
 
 static constexpr int MAX_THREADS = 1024;
 

@@ -6,7 +6,7 @@
 
 #include <unordered_map>
 
-#include "kernels/cuda/runtime.cuh"
+#include "kernels/cuda/common/runtime.cuh"
 
 static constexpr size_t COLLECTIVE_WORKSPACE_BYTES = 1 << 20;
 

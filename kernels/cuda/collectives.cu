@@ -11,7 +11,7 @@
 
 #include <vector>
 
-#include "kernels/cuda/runtime.cuh"
+#include "kernels/cuda/common/runtime.cuh"
 
 #define HAS_COPY_ENGINE_PATH (NCCL_VERSION_CODE >= NCCL_VERSION(2, 28, 0))
 

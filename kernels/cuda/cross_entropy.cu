@@ -3,7 +3,7 @@
 // the end, which is still in L2.
 #include <float.h>
 
-#include "kernels/cuda/vectors.cuh"
+#include "kernels/cuda/common/vectors.cuh"
 
 static constexpr int THREADS = 1024;
 static constexpr int BATCH = 4;  // vectors that a thread loads at once

@@ -1,5 +1,5 @@
 // Picking rows of a table, and the table's gradient.
-#include "kernels/cuda/vectors.cuh"
+#include "kernels/cuda/common/vectors.cuh"
 
 static constexpr int THREADS = 128;
 static constexpr int BATCH = 16;  // rows of one token that are loaded at once

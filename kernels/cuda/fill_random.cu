@@ -1,4 +1,4 @@
-#include "kernels/cuda/vectors.cuh"
+#include "kernels/cuda/common/vectors.cuh"
 
 static constexpr int THREADS = 256;
 

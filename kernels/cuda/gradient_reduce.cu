@@ -1,5 +1,5 @@
 // Adds up the ranks' pieces of a gradient, and its squared norm. Each block leaves one partial norm.
-#include "kernels/cuda/vectors.cuh"
+#include "kernels/cuda/common/vectors.cuh"
 
 static constexpr int THREADS = 256;
 static constexpr int MAX_BLOCKS = 8192;

@@ -1,5 +1,5 @@
 // SwiGLU. The 16 threads (., y) of a block hold a span: E4M3_BLOCK hidden units of one row, a vector each.
-#include "kernels/cuda/transposer.cuh"
+#include "kernels/cuda/common/transposer.cuh"
 
 static constexpr int LANES = E4M3_BLOCK / VECTOR;
 static constexpr int THREADS = 256, BLOCK_SPANS = THREADS / LANES;

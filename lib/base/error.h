@@ -1,0 +1,30 @@
+// Ending a run with one clear message. fail_input(), fail_run() and allocate() are declared in kernels/host.h.
+#pragma once
+
+#include <stdbool.h>
+
+#include "kernels/host.h"
+
+BEGIN_C_LINKAGE
+
+enum { EXIT_RUN_FAILED = 1, EXIT_BAD_INPUT = 2 };
+
+// A failure hands its message to this function, which must not return. The default prints it and exits.
+// lib/ranks/ranks.c installs one that ends every rank; tests and fuzzers install one that jumps.
+typedef void (*FailureHandler)(int exit_status, const char *message);
+FailureHandler set_failure_handler(FailureHandler handler);  // returns the one before
+
+// Runs `function`. If that fails, the run goes on: this returns false with the message, and what it held is leaked.
+#define FAILURE_MESSAGE_BYTES 4096
+bool try_call(void (*function)(void *context), void *context, char message[FAILURE_MESSAGE_BYTES]);
+
+void *reallocate(void *memory, size_t count, size_t size);  // never NULL; the new part is not zeroed
+char *format_text(const char *format, ...) PRINTF_LIKE(1);  // to be freed
+
+// 41203712 as "41,203,712", valid to the end of the statement: printf("%s", with_commas(n).text).
+typedef struct {
+    char text[32];
+} NumberText;
+NumberText with_commas(unsigned long long number);
+
+END_C_LINKAGE

@@ -1,0 +1,213 @@
+#include "lib/hf/config.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "lib/base/error.h"
+
+#define MAX_CHANNELS 8192
+#define MAX_HEADS 256
+#define MAX_HEAD_SIZE 512
+
+typedef struct {
+    const char *name, *text_only_name;
+    bool is_hybrid;  // 1 + w norms, gated attention and Gated DeltaNet layers
+    bool has_qk_norms;
+    int default_head_size;  // 0: channels / heads
+} Family;
+
+static const Family families[] = {
+    {"qwen3_5", "qwen3_5_text", true, true, 256},
+    {"qwen3", "qwen3", false, true, 128},
+    {"llama", "llama", false, false, 0},
+};
+
+static const Family *read_family(const Json *root, const Json *text) {
+    const Json *type = json_get(root, "model_type");
+    const char *name = json_string(type);
+    if (strstr(name, "moe") || json_int_or(text, "num_experts", 0, INT32_MAX, 0) > 0) {
+        json_fail(type, "%s is a mixture of experts, and train_qwen trains dense models only.", name);
+    }
+    for (int i = 0; i < COUNT_OF(families); i++) {
+        if (strcmp(name, families[i].name) == 0 || strcmp(name, families[i].text_only_name) == 0) return &families[i];
+    }
+    json_fail(type, "expected qwen3_5 (Qwen3.5, 3.6 and 3.8), qwen3 or llama, found %s.", name);
+}
+
+static void refuse_if_true(const Json *text, const char *key, const char *feature) {
+    if (json_bool_or(text, key, false)) json_fail(json_get(text, key), "train_qwen does not support %s.", feature);
+}
+
+static void require_silu(const Json *text, const char *key) {
+    const char *name = json_string_or(text, key, "silu");
+    if (strcmp(name, "silu") != 0 && strcmp(name, "swish") != 0) {
+        json_fail(json_get(text, key), "expected silu or swish, found %s.", name);
+    }
+}
+
+static void refuse_what_needs_more(const Json *root, const Json *text) {
+    const Json *quantization = json_find(json_find(root, "quantization_config") ? root : text, "quantization_config");
+    if (quantization) json_fail(quantization, "this checkpoint is quantised. Train from its BF16 release.");
+    refuse_if_true(text, "attention_bias", "biases");
+    refuse_if_true(text, "mlp_bias", "biases");
+    refuse_if_true(text, "use_sliding_window", "a sliding window");
+    if (json_find(text, "sliding_window") && !json_find(text, "use_sliding_window")) {
+        json_fail(json_get(text, "sliding_window"), "train_qwen does not support a sliding window.");
+    }
+    if (json_double_or(text, "attention_dropout", 0) != 0) {
+        json_fail(json_get(text, "attention_dropout"), "train_qwen does not support dropout. Set it to 0.");
+    }
+    require_silu(text, "hidden_act");
+    require_silu(text, "output_gate_type");
+}
+
+static int read_size(const Json *text, const char *key, int max, int multiple_of) {
+    const Json *value = json_get(text, key);
+    int size = (int)json_int(value, 1, max);
+    if (size % multiple_of != 0) json_fail(value, "expected a multiple of %d, found %d.", multiple_of, size);
+    return size;
+}
+
+static double read_positive(const Json *object, const char *key, double fallback) {
+    double value = json_double_or(object, key, fallback);
+    if (value < 1e-30 || value > 1e30) {  // they are used as fp32
+        json_fail(json_get(object, key), "expected a number from 1e-30 to 1e30, found %g.", value);
+    }
+    return value;
+}
+
+static void read_layer_types(Config *config, const Json *text, const Family *family) {
+    int interval = family->is_hybrid ? (int)json_int_or(text, "full_attention_interval", 1, MAX_LAYERS, 4) : 1;
+    for (int l = 0; l < config->n_layers; l++) config->is_attention[l] = (l + 1) % interval == 0;
+    const Json *types = json_find(text, "layer_types");
+    if (!types) return;
+    if (json_array(types)->count != config->n_layers) {
+        json_fail(types, "expected num_hidden_layers = %d entries, found %d.", config->n_layers, types->count);
+    }
+    for (int l = 0; l < config->n_layers; l++) {
+        const char *type = json_string(&types->items[l]);
+        config->is_attention[l] = strcmp(type, "full_attention") == 0;
+        if (strstr(type, "sliding")) json_fail(&types->items[l], "train_qwen does not support a sliding window.");
+        if (!config->is_attention[l] && !(family->is_hybrid && strcmp(type, "linear_attention") == 0)) {
+            json_fail(&types->items[l], "a %s model has no layers of type %s.", family->name, type);
+        }
+    }
+}
+
+static void read_attention(Config *config, const Json *text, const Family *family) {
+    AttentionShape *shape = &config->attention;
+    shape->heads = read_size(text, "num_attention_heads", MAX_HEADS, 1);
+    shape->kv_heads = (int)json_int_or(text, "num_key_value_heads", 1, MAX_HEADS, shape->heads);
+    read_size(text, "num_attention_heads", MAX_HEADS, shape->kv_heads);
+    int head_size = family->default_head_size ? family->default_head_size : config->channels / shape->heads;
+    shape->head_size = (int)json_int_or(text, "head_dim", 1, MAX_HEAD_SIZE, head_size);
+    shape->gated = family->is_hybrid;
+    if (family->is_hybrid && !json_bool_or(text, "attn_output_gate", true)) {
+        json_fail(json_get(text, "attn_output_gate"), "train_qwen does not support a qwen3_5 model without the gate.");
+    }
+}
+
+// transformers 5 keeps these in rope_parameters; before that they stood at the top, and scaling in rope_scaling.
+static void read_rope(Config *config, const Json *text, const Family *family) {
+    config->rope_theta = read_positive(text, "rope_theta", 10000);
+    double share = read_positive(text, "partial_rotary_factor", family->is_hybrid ? 0.25 : 1);
+    const char *keys[] = {"rope_parameters", "rope_scaling"};
+    for (int i = 0; i < COUNT_OF(keys); i++) {
+        const Json *rope = json_find(text, keys[i]);
+        if (!rope) continue;
+        const char *type = json_string_or(json_object(rope), "rope_type", json_string_or(rope, "type", "default"));
+        if (strcmp(type, "default") != 0) json_fail(rope, "train_qwen does not support RoPE scaling (%s).", type);
+        config->rope_theta = read_positive(rope, "rope_theta", config->rope_theta);
+        share = read_positive(rope, "partial_rotary_factor", share);
+    }
+    AttentionShape *shape = &config->attention;
+    shape->rotary_size = (int)(shape->head_size * MIN(share, 1));
+    if (share > 1 || shape->rotary_size == 0 || shape->rotary_size % 2 != 0 || (!family->is_hybrid && share != 1)) {
+        json_fail(text, "a partial_rotary_factor of %g does not suit a %s model with heads of %d.", share, family->name,
+                  shape->head_size);
+    }
+}
+
+static void read_delta(Config *config, const Json *text) {
+    DeltaShape *shape = &config->delta;
+    shape->key_heads = read_size(text, "linear_num_key_heads", MAX_HEADS, 1);
+    shape->value_heads = read_size(text, "linear_num_value_heads", MAX_HEADS, shape->key_heads);
+    shape->head_size = read_size(text, "linear_key_head_dim", MAX_HEAD_SIZE, 1);
+    json_int(json_get(text, "linear_value_head_dim"), shape->head_size, shape->head_size);
+    json_int_or(text, "linear_conv_kernel_dim", CONVOLUTION_WIDTH, CONVOLUTION_WIDTH, CONVOLUTION_WIDTH);
+}
+
+Config config_from_json(const Json *root) {
+    const Json *text = json_find(json_object(root), "text_config");
+    text = text ? json_object(text) : root;
+    const Family *family = read_family(root, text);
+    refuse_what_needs_more(root, text);
+
+    Config config = {.model_type = family->name, .has_qk_norms = family->has_qk_norms};
+    config.vocabulary = read_size(text, "vocab_size", 1 << 24, 1);
+    config.channels = read_size(text, "hidden_size", MAX_CHANNELS, 8);
+    config.ffn = read_size(text, "intermediate_size", 1 << 20, 8);
+    config.n_layers = read_size(text, "num_hidden_layers", MAX_LAYERS, 1);
+    config.tied = json_bool_or(root, "tie_word_embeddings", json_bool_or(text, "tie_word_embeddings", false));
+    config.pad_token = (int)json_int_or(text, "pad_token_id", -config.vocabulary, config.vocabulary - 1, -1);
+    if (config.pad_token < 0 && json_find(text, "pad_token_id")) config.pad_token += config.vocabulary;
+    config.norm_offset = family->is_hybrid ? 1 : 0;
+    config.norm_eps = (float)read_positive(text, "rms_norm_eps", 1e-6);
+    read_layer_types(&config, text, family);
+    read_attention(&config, text, family);
+    read_rope(&config, text, family);
+    if (memchr(config.is_attention, false, config.n_layers)) read_delta(&config, text);
+    return config;
+}
+
+Config config_read(const char *model_folder) {
+    char *path = format_text("%s/config.json", model_folder);
+    Json *root = json_read_file(path);
+    Config config = config_from_json(root);
+    json_free(root);
+    free(path);
+    return config;
+}
+
+void config_check_kernels(const Config *config) {
+    const char *needed = attention_requirement(config->attention);
+    if (needed) {
+        fail_input("config.json: head_dim is %d, and this build's attention needs %s.", config->attention.head_size,
+                   needed);
+    }
+    needed = config->delta.head_size ? delta_rule_requirement(config->delta) : NULL;
+    if (needed) {
+        fail_input("config.json: linear_key_head_dim is %d, and this build's delta rule needs %s.",
+                   config->delta.head_size, needed);
+    }
+}
+
+void config_check_fp8(const Config *config) {
+    const struct {
+        const char *key;
+        int size;
+    } sizes[] = {{"hidden_size", config->channels},
+                 {"intermediate_size", config->ffn},
+                 {"head_dim", config->attention.head_size},
+                 {"linear_key_head_dim", config->delta.head_size}};
+    for (int i = 0; i < COUNT_OF(sizes); i++) {
+        if (sizes[i].size % 16 == 0) continue;
+        fail_input("--fp8 needs widths that are multiples of 16, and config.json's %s is %d.", sizes[i].key,
+                   sizes[i].size);
+    }
+}
+
+// The angles are rounded to fp32 at the points where transformers rounds them: the model will be served with those.
+float *config_rope_table(const Config *config, int positions) {
+    int size = config->attention.rotary_size, half = size / 2;
+    float *table = allocate((size_t)positions * size, sizeof *table);
+    for (int i = 0; i < half; i++) {
+        float frequency = 1 / powf((float)config->rope_theta, (float)i / (float)half);
+        for (int position = 0; position < positions; position++) {
+            float angle = (float)position * frequency;
+            table[(size_t)position * size + i] = cosf(angle);
+            table[(size_t)position * size + half + i] = sinf(angle);
+        }
+    }
+    return table;
+}

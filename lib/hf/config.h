@@ -1,0 +1,34 @@
+// A checkpoint's config.json: the sizes, and which parts of the wiring this model has. Refuses what would need more.
+#pragma once
+
+#include "kernels/kernels.h"
+#include "lib/base/json.h"
+
+BEGIN_C_LINKAGE
+
+#define MAX_LAYERS 256
+
+typedef struct {
+    const char *model_type;  // "qwen3_5", "qwen3" or "llama"
+    int vocabulary, channels, ffn, n_layers;
+    bool is_attention[MAX_LAYERS];  // else Gated DeltaNet
+    bool tied;                      // the head is the embedding
+    int pad_token;                  // or -1. As in transformers, looking it up gives the embedding no gradient
+    bool has_qk_norms;
+    float norm_offset, norm_eps;  // a norm's scale is norm_offset + weight
+    double rope_theta;
+    AttentionShape attention;
+    DeltaShape delta;  // zeros if no layer has it
+} Config;
+
+Config config_read(const char *model_folder);
+Config config_from_json(const Json *root);
+
+// Refuses head sizes that this back end has no kernel for. Call it once the back end has started.
+void config_check_kernels(const Config *config);
+void config_check_fp8(const Config *config);
+
+// The `rope` of qk_norm_rope_forward(), to be freed.
+float *config_rope_table(const Config *config, int positions);
+
+END_C_LINKAGE

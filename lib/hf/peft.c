@@ -1,0 +1,135 @@
+#include "lib/hf/peft.h"
+
+#include <stdlib.h>
+
+#include "lib/base/error.h"
+
+#define PEFT_PREFIX "base_model.model."
+
+// `factor` is "layers.0.mlp.up_proj.lora_A.weight".
+static const StoredTensor *find_factor(const Safetensors *file, const char *factor) {
+    return find_under_any_prefix(file, PEFT_PREFIX, factor);
+}
+
+// PEFT writes every option; one that is in use is true, a word, or a list or object with something in it.
+static void refuse_variants(const Json *config) {
+    const char *type = json_string(json_get(config, "peft_type"));
+    if (strcmp(type, "LORA") != 0) json_fail(json_get(config, "peft_type"), "expected LORA, found %s.", type);
+    const char *keys[] = {"use_dora",
+                          "use_rslora",
+                          "use_qalora",
+                          "rank_pattern",
+                          "alpha_pattern",
+                          "fan_in_fan_out",
+                          "lora_bias",
+                          "layer_replication",
+                          "modules_to_save",
+                          "target_parameters",
+                          "alora_invocation_tokens"};
+    for (int i = 0; i < COUNT_OF(keys); i++) {
+        const Json *value = json_find(config, keys[i]);
+        if (value && (value->type == JSON_BOOL ? json_bool(value) : value->count > 0)) {
+            json_fail(value, "train_qwen trains plain LoRA, without this option.");
+        }
+    }
+}
+
+// Marks the tensor as used.
+static bool has_factor(const Safetensors *file, bool *used, const Parameter *matrix, char letter, int rank) {
+    char *name =
+        format_text("%.*s.lora_%c.weight", (int)(strrchr(matrix->name, '.') - matrix->name), matrix->name, letter);
+    const StoredTensor *tensor = matrix->is_adaptable ? find_factor(file, name) : NULL;
+    free(name);
+    if (!tensor) return false;
+    const int64_t shape[] = {letter == 'A' ? rank : matrix->shape[0], letter == 'A' ? matrix->shape[1] : rank};
+    if (!is_float_tensor(tensor) || tensor->n_dims != 2 || memcmp(tensor->shape, shape, sizeof shape) != 0) {
+        fail_input("%s: %s: expected floats of shape %s, found %s of shape %s. The adapter is for another model.",
+                   file->files[0].file.path, tensor->name, shape_text(shape, 2).text, tensor->dtype_name,
+                   shape_text(tensor->shape, tensor->n_dims).text);
+    }
+    used[tensor - file->tensors] = true;
+    return true;
+}
+
+// Takes `value`, and frees it.
+static void take_option(Options *options, const char *name, char *value, bool same_as_given) {
+    if (option_given(options, name) && !same_as_given) {
+        fail_input("--%s: the adapter of --lora-from has %s. Leave the flag out.", name, value);
+    }
+    options_set(options, name, value);
+    free(value);
+}
+
+PeftFiles peft_open(Options *options, const ParameterTable *base) {
+    if (!options->lora_from) return (PeftFiles){0};
+    char *config_path = format_text("%s/adapter_config.json", options->lora_from);
+    char *path = format_text("%s/adapter_model.safetensors", options->lora_from);
+    Json *config = json_read_file(config_path);
+    refuse_variants(json_object(config));
+    int rank = (int)json_int(json_get(config, "r"), 1, MAX_LORA_RANK);
+    double alpha = json_double(json_get(config, "lora_alpha"));
+    PeftFiles peft = {safetensors_open_file(path)};
+
+    bool *chosen = allocate(base->n_parameters, sizeof *chosen), *used = allocate(peft.file.n_tensors, sizeof *used);
+    for (int p = 0; p < base->n_parameters; p++) {
+        chosen[p] = has_factor(&peft.file, used, &base->parameters[p], 'A', rank);
+        if (chosen[p] != has_factor(&peft.file, used, &base->parameters[p], 'B', rank)) {
+            fail_input("%s has only one of lora_A and lora_B for %s.", path, base->parameters[p].name);
+        }
+    }
+    if (peft.file.n_tensors == 0) fail_input("%s holds no tensor.", path);
+    for (int t = 0; t < peft.file.n_tensors; t++) {
+        if (used[t]) continue;
+        fail_input("%s: %s adapts no linear module of this model's layers, and would be lost.", path,
+                   peft.file.tensors[t].name);
+    }
+    char *modules = adapters_module_list(base, chosen);
+    take_option(options, "lora-modules", modules, options->lora_modules && strcmp(options->lora_modules, modules) == 0);
+    take_option(options, "lora-rank", format_text("%d", rank), options->lora_rank == rank);
+    take_option(options, "lora-alpha", format_text("%.17g", alpha), options->lora_alpha == alpha);
+    json_free(config);
+    free(config_path), free(path), free(chosen), free(used);
+    return peft;
+}
+
+static void read_factor(float *out, const void *context, const Parameter *factor, Array array, Range range) {
+    (void)array;
+    const PeftFiles *peft = context;
+    read_finite(out, &peft->file, find_factor(&peft->file, factor->name), range);
+}
+
+Source peft_as_source(const PeftFiles *peft) { return (Source){read_factor, peft}; }
+
+char **peft_tensor_names(const Adapters *adapters, const ModelFiles *source) {
+    char **names = allocate(adapters->table.n_parameters, sizeof *names);
+    for (int f = 0; f < adapters->table.n_parameters; f++) {
+        const char *stored = source->tensors[adapters->module[f]]->name;
+        int prefix = (int)(strlen(stored) - strlen(adapters->base->parameters[adapters->module[f]].name));
+        names[f] = format_text(PEFT_PREFIX "%.*s%s", prefix, stored, adapters->table.parameters[f].name);
+    }
+    return names;
+}
+
+void peft_write_config(const char *folder, const Adapters *adapters, const ModelFiles *source) {
+    bool *chosen = allocate(adapters->base->n_parameters, sizeof *chosen);
+    for (int p = 0; p < adapters->base->n_parameters; p++) chosen[p] = adapters->a[p] >= 0;
+    char *modules = adapters_module_list(adapters->base, chosen), *base_path = realpath(source->folder, NULL);
+    char *text = NULL, *rest = NULL;
+    size_t bytes = 0;
+    FILE *out = open_memstream(&text, &bytes);
+    if (!out) fail_run("out of host memory");
+    fprintf(out, "{\n  \"peft_type\": \"LORA\",\n  \"task_type\": \"CAUSAL_LM\",\n  \"base_model_name_or_path\": ");
+    json_write_string(out, base_path ? base_path : source->folder);
+    fprintf(out, ",\n  \"r\": %d,\n  \"lora_alpha\": ", adapters->rank);
+    json_write_double(out, adapters->alpha);
+    fprintf(out, ",\n  \"lora_dropout\": 0.0,\n  \"bias\": \"none\",\n  \"target_modules\": [");
+    for (char *name = strtok_r(modules, ",", &rest); name; name = strtok_r(NULL, ",", &rest)) {
+        fprintf(out, "%s\"%s\"", name == modules ? "" : ", ", name);
+    }
+    fprintf(out, "]\n}\n");
+    fclose(out);
+
+    char *path = format_text("%s/adapter_config.json", folder);
+    write_whole_file(path, text, bytes);
+    free(chosen), free(modules), free(base_path), free(text), free(path);
+}

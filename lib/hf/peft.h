@@ -1,0 +1,24 @@
+// Adapters in PEFT's format: adapter_config.json and adapter_model.safetensors.
+#pragma once
+
+#include "lib/hf/model_files.h"
+#include "lib/state/adapters.h"
+
+BEGIN_C_LINKAGE
+
+typedef struct {
+    Safetensors file;
+} PeftFiles;
+
+// Opens --lora-from, if given, and sets the rank, alpha and modules to its own. Refuses what plain LoRA on `base`
+// cannot hold.
+PeftFiles peft_open(Options *options, const ParameterTable *base);
+Source peft_as_source(const PeftFiles *peft);
+
+// Each adapter tensor's name in such a file. It spells the module as `source` does: under another prefix PEFT would
+// load nothing, and say nothing. To be freed with its strings.
+char **peft_tensor_names(const Adapters *adapters, const ModelFiles *source);
+
+void peft_write_config(const char *folder, const Adapters *adapters, const ModelFiles *source);
+
+END_C_LINKAGE

@@ -1,0 +1,29 @@
+// The processes of a run: who they are, what they tell each other on the host, and how one ends them all.
+#pragma once
+
+#include <stdbool.h>
+
+#include "lib/base/error.h"
+
+BEGIN_C_LINKAGE
+
+void ranks_start(void);
+void ranks_split(int shard_ranks);  // consecutive ranks form a shard group
+void ranks_finish(void);
+double seconds_since_start(void);
+
+static inline int this_rank(void) { return group_rank(GROUP_WORLD); }
+static inline int rank_count(void) { return group_size(GROUP_WORLD); }
+int rank_on_node(void);
+int ranks_on_node(void);
+
+void ranks_barrier(void);
+void ranks_sum(double *values, int count, Group group);  // in rank order, so every rank gets the same bits
+double ranks_minimum(double value);
+void ranks_send_to_first(void *data, size_t bytes, int sender);  // other ranks return at once
+
+// One line on standard output, or a warning on standard error, from rank 0 alone.
+void say(const char *format, ...) PRINTF_LIKE(1);
+void warn(const char *format, ...) PRINTF_LIKE(1);
+
+END_C_LINKAGE

@@ -1,0 +1,123 @@
+#include "lib/report/metrics.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "lib/base/json.h"
+#include "lib/ranks/progress.h"
+#include "lib/ranks/ranks.h"
+#include "lib/report/health.h"
+
+typedef struct {
+    char text[32];
+} Text;
+
+// JSON has no NaN.
+static Text json_number(double number) {
+    Text result = {"null"};
+    if (isfinite(number)) snprintf(result.text, sizeof result.text, "%.9g", number);
+    return result;
+}
+
+// Frees `line`.
+static void append(Journal *journal, char *line) {
+    if (!journal->file.path) journal->file = file_open_for_writing(journal->path);
+    file_write(&journal->file, line, strlen(line), journal->bytes);
+    journal->bytes += strlen(line);
+    free(line);
+}
+
+// The length of the records that stand. A step's validation and samples follow its checkpoint, so they are made again.
+static size_t bytes_up_to(const char *text, int step) {
+    const char *key = "{\"step\": ", *line = text;
+    for (const char *end; (end = strchr(line, '\n')); line = end + 1) {
+        if (strncmp(line, key, strlen(key)) != 0) continue;
+        char *rest = NULL;
+        long recorded = strtol(line + strlen(key), &rest, 10);
+        if (recorded > step || (recorded == step && strncmp(rest, ", \"loss\"", 8) != 0)) break;
+    }
+    return line - text;
+}
+
+// Keeps `path`.
+static Journal journal_open(char *path, int step) {
+    char *text = step > 0 && path_exists(path) ? read_whole_file(path, SIZE_MAX / 2, NULL) : NULL;
+    Journal journal = {path, .bytes = text ? bytes_up_to(text, step) : 0};
+    if (journal.bytes > 0) {
+        char *partial = format_text("%s.partial", path);
+        write_whole_file(partial, text, journal.bytes);
+        rename_path(partial, path);
+        free(partial);
+    } else {
+        remove_tree(path);
+    }
+    free(text);
+    return journal;
+}
+
+Metrics metrics_open(const char *path, int step, double peak_flops) {
+    Metrics metrics = {.peak_flops = peak_flops};
+    if (this_rank() != 0) return metrics;
+    const char *slash = strrchr(path, '/');
+    metrics.steps = journal_open(format_text("%s", path), step);
+    metrics.samples = journal_open(format_text("%.*ssamples.jsonl", slash ? (int)(slash + 1 - path) : 0, path), step);
+    metrics.steps.file = file_open_for_writing(path);  // at once, for those who follow it
+    if (step > 0) append(&metrics.steps, format_text("{\"resumed_from\": %d}\n", step));
+    return metrics;
+}
+
+void metrics_step(Metrics *metrics, const StepReport *r) {
+    char *gpus = health_check(r->step);
+    if (this_rank() != 0) return;
+    double rate = (double)r->tokens / r->seconds;
+    append(&metrics->steps,
+           format_text("{\"step\": %d, \"loss\": %s, \"grad_norm\": %s, \"lr\": %s, \"tokens\": %lld, "
+                       "\"supervised_tokens\": %lld, \"tokens_per_second\": %.1f, \"epoch\": %d%s%s%s}\n",
+                       r->step, json_number(r->loss).text, json_number(r->gradient_norm).text, json_number(r->lr).text,
+                       (long long)r->tokens, (long long)r->supervised_tokens, rate, r->epoch,
+                       r->skipped ? ", \"skipped\": true" : "", gpus ? ", \"gpus\": " : "", gpus ? gpus : ""));
+    free(gpus);
+
+    // The first step warms everything up, so the second replaces it.
+    int weight = MAX(1, MIN(metrics->steps_timed, 20));
+    metrics->steps_timed++;
+    metrics->usual_seconds += (r->seconds - metrics->usual_seconds) / weight;
+    Text mfu = {"n/a"};
+    if (metrics->peak_flops > 0) {
+        snprintf(mfu.text, sizeof mfu.text, "%.1f%%", 100 * r->flops / r->seconds / metrics->peak_flops);
+    }
+    say("step %*d/%d | loss %.4f | grad norm %.3f | lr %.2e | %s tokens/s | MFU %s | %s left",
+        snprintf(NULL, 0, "%d", r->n_steps), r->step, r->n_steps, r->loss, r->gradient_norm, r->lr,
+        with_commas((unsigned long long)rate).text, mfu.text,
+        as_duration(metrics->usual_seconds * (r->n_steps - r->step)).text);
+}
+
+void metrics_validation(Metrics *metrics, int step, double loss) {
+    if (this_rank() != 0) return;
+    append(&metrics->steps, format_text("{\"step\": %d, \"val_loss\": %s}\n", step, json_number(loss).text));
+    say("validation loss %.4f after step %d", loss, step);
+}
+
+void metrics_sample(Metrics *metrics, const SampleReport *r) {
+    if (this_rank() != 0) return;
+    char *line = NULL;
+    size_t bytes = 0;
+    FILE *out = open_memstream(&line, &bytes);
+    if (!out) fail_run("out of host memory");
+    fprintf(out, "{\"step\": %d, \"sample\": %d, \"prompt\": ", r->step, r->number);
+    json_write_string(out, r->prompt);
+    fputs(", \"answer\": ", out);
+    json_write_string(out, r->answer);
+    fprintf(out, ", \"finished\": %s, \"answer_ids\": [", r->finished ? "true" : "false");
+    for (int i = 0; i < r->answer_length; i++) fprintf(out, "%s%d", i ? ", " : "", r->answer_ids[i]);
+    fputs("]}\n", out);
+    if (fclose(out) != 0) fail_run("out of host memory");
+    append(&metrics->samples, line);
+}
+
+void metrics_sync(const Metrics *metrics) {
+    if (metrics->steps.file.path) file_sync(&metrics->steps.file);
+    if (metrics->samples.file.path) file_sync(&metrics->samples.file);
+}

@@ -1,0 +1,47 @@
+// What a run reports as it goes: lines on the terminal, and objects in metrics.jsonl and samples.jsonl. Only rank 0
+// writes. docs/running.md lists the keys.
+#pragma once
+
+#include "lib/base/files.h"
+
+BEGIN_C_LINKAGE
+
+typedef struct {
+    int step, n_steps, epoch;  // from 1
+    double loss, gradient_norm, lr;
+    int64_t tokens, supervised_tokens;  // of all ranks, without padding
+    double seconds, flops;
+    bool skipped;  // the weights were left as they were
+} StepReport;
+
+typedef struct {
+    int step, number;
+    const char *prompt, *answer;
+    const int *answer_ids;  // with the token that ended it, if one did
+    int answer_length;
+    bool finished;
+} SampleReport;
+
+// One JSON object a line. The file is made with the first.
+typedef struct {
+    char *path;
+    File file;
+    uint64_t bytes;
+} Journal;
+
+typedef struct {
+    Journal steps, samples;
+    double peak_flops;     // of all ranks; 0 when unknown
+    double usual_seconds;  // a running mean of the steps', for the time left
+    int steps_timed;
+} Metrics;
+
+// samples.jsonl lies beside `path`. A run that resumes after `step` > 0 keeps the records of the steps up to it, and
+// makes later ones again.
+Metrics metrics_open(const char *path, int step, double peak_flops);
+void metrics_step(Metrics *metrics, const StepReport *report);  // all ranks call this: it gathers the GPUs' health
+void metrics_validation(Metrics *metrics, int step, double loss);
+void metrics_sample(Metrics *metrics, const SampleReport *report);
+void metrics_sync(const Metrics *metrics);
+
+END_C_LINKAGE

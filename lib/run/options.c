@@ -1,0 +1,269 @@
+#include "lib/run/options.h"
+
+#include <limits.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "lib/base/files.h"
+#include "lib/base/version.h"
+#include "lib/formats/dataset.h"
+#include "lib/ranks/ranks.h"
+#include "lib/ranks/transport.h"
+
+#define MAX_TOKENS (1 << 20)
+#define MAX_RANKS 4096
+#define LORA_LR 2e-4
+#define ALMOST_ONE 0.9999999
+
+static const Options defaults = {
+    .model = "models/Qwen3.8-27B",
+    .data = "data/ultrachat",
+    .out = "out",
+    .tokens = 8192,
+    .epochs = 1,
+    .steps = -1,
+    .seed = 42,
+    .optimizer =
+        {.lr = 1e-5, .beta1 = 0.9, .beta2 = 0.95, .eps = 1e-8, .clip = 1, .schedule = SCHEDULE_COSINE, .warmup = -1},
+    .sample_prompts = 3,
+    .sample_tokens = 64,
+    .keep_checkpoints = 2,
+    .save_minutes = 30,
+    .collective_timeout = 900,
+};
+
+static void declare_flags(Options *o) {
+    OptimizerOptions *adam = &o->optimizer;
+    // clang-format off
+    const Flag flags[] = {
+        flag_section("Files"),
+        flag_text("model", "DIR", &o->model, "a Hugging Face checkpoint"),
+        flag_text("data", "DIR", &o->data, "holds train_*.bin and perhaps val_*.bin"),
+        flag_text("out", "DIR", &o->out, "gets metrics.jsonl, model/ and checkpoints/"),
+        flag_switch("overwrite", &o->overwrite, "replace the run that --out holds"),
+
+        flag_section("Steps"),
+        flag_int("tokens", &o->tokens, 2, MAX_TOKENS, "capacity of one pack"),
+        flag_default_as(flag_int("batch", &o->batch, 1, 1 << 20, "packs in a step, over all ranks"), "the rank count"),
+        flag_choice("batching", BATCHING_CHOICES, &o->batching, "the last two show what packing buys"),
+        flag_int("epochs", &o->epochs, 1, INT_MAX, "passes over the data"),
+        flag_default_as(flag_int("steps", &o->steps, 0, INT_MAX, "wins over --epochs; 0 only evaluates and exports"), "none"),
+        flag_int("seed", &o->seed, 0, INT_MAX, "of the data's order and of stochastic rounding"),
+
+        flag_section("AdamW"),
+        flag_double("lr", &adam->lr, 0, INFINITY, "peak learning rate; with LoRA, 2e-4 unless given"),
+        flag_choice("schedule", SCHEDULE_CHOICES, &adam->schedule, "of the rate, after warm-up"),
+        flag_default_as(flag_int("warmup", &adam->warmup, 0, INT_MAX, "steps in which the rate rises"), "3% of the steps"),
+        flag_double("beta1", &adam->beta1, 0, ALMOST_ONE, "decay of the first moment"),
+        flag_double("beta2", &adam->beta2, 0, ALMOST_ONE, "decay of the second moment"),
+        flag_double("eps", &adam->eps, 1e-30, INFINITY, "added to the denominator"),
+        flag_double("weight-decay", &adam->weight_decay, 0, INFINITY, "on 2D tensors only"),
+        flag_double("clip", &adam->clip, 0, INFINITY, "largest gradient norm; 0 is off"),
+
+        flag_section("FP8 and LoRA"),
+        flag_switch("fp8", &o->fp8, "run the layers' large products in FP8"),
+        flag_default_as(flag_int("lora-rank", &o->lora_rank, 0, MAX_LORA_RANK, "train adapters of this rank, and nothing else"), "off"),
+        flag_default_as(flag_double("lora-alpha", &o->lora_alpha, 1e-6, INFINITY, "an adapter is scaled by alpha / rank"), "2 x rank"),
+        flag_default_as(flag_text("lora-modules", "A,B", &o->lora_modules, "the modules to adapt, such as q_proj,v_proj"), "all"),
+        flag_text("lora-from", "DIR", &o->lora_from, "start from this PEFT adapter, with its rank, alpha and modules"),
+        flag_switch("no-merge", &o->no_merge, "write adapter/ only, and no merged model/"),
+
+        flag_section("Evaluating, saving and stopping"),
+        flag_default_as(flag_int("eval-every", &o->eval_every, 0, INT_MAX, "steps between validations"), "at the end"),
+        flag_default_as(flag_int("save-every", &o->save_every, 0, INT_MAX, "steps between checkpoints; 0 is never"), "by time"),
+        flag_double("save-minutes", &o->save_minutes, 0, INFINITY, "minutes between checkpoints; 0 is never"),
+        flag_int("keep-checkpoints", &o->keep_checkpoints, 1, INT_MAX, "the newest that are kept"),
+        flag_switch("resume", &o->resume, "go on from the newest whole checkpoint in --out, if there is one"),
+        flag_default_as(flag_double("time-limit", &o->time_limit_minutes, 0, INFINITY, "minutes after which to save and exit"), "none"),
+        flag_double("collective-timeout", &o->collective_timeout, 1, INFINITY, "seconds that a collective may stall"),
+
+        flag_section("Memory and ranks"),
+        flag_choice("recompute", "auto|none|light|mlp|full", &o->recompute, "what the backward pass computes again"),
+        flag_default_as(flag_int("shard-ranks", &o->shard_ranks, 1, MAX_RANKS, "ranks that split one copy of the state"), "a node's, if it fits"),
+        flag_default_as(flag_double("gpu-gib", &o->gpu_gib, 3, 1 << 20, "plan for a GPU of this size"), "the one found"),
+        flag_switch("share-gpu", &o->share_gpu, "let several ranks use one GPU, for tests"),
+
+        flag_section("Looking inside"),
+        flag_default_as(flag_int("sample-every", &o->sample_every, 0, INT_MAX, "steps between printing the model's answers"), "never"),
+        flag_int("sample-prompts", &o->sample_prompts, 1, 16, "how many answers, to the shortest validation prompts"),
+        flag_int("sample-tokens", &o->sample_tokens, 1, 4096, "the longest such answer"),
+        flag_text("dump-grads", "FILE", &o->dump_grads, "write the first step's gradients, before clipping"),
+        flag_switch("profile", &o->profile, "print where a step's time goes"),
+
+        flag_section("Instead of training"),
+        flag_switch("plan", &o->plan, "print the memory plan and the packing"),
+        flag_switch("bench", &o->bench, "time steps on random weights"),
+        flag_default_as(flag_int("world", &o->world, 1, MAX_RANKS, "with --plan or --bench: be one rank of N"), "those started"),
+        flag_default_as(flag_int("bench-length", &o->bench_length, 2, MAX_TOKENS, "tokens in every made-up example"), "as in ultrachat"),
+        flag_default_as(flag_double("link-gbs", &o->link_gbs, 1e-6, INFINITY, "with --bench --world: GB/s of the emulated link"), "no limit"),
+        flag_default_as(flag_int("show-pack", &o->show_pack, 1, INT_MAX, "print pack N as the trainer sees it"), "none"),
+        flag_text("export-from", "DIR", &o->export_from, "write --out's model/ from this checkpoint of --model"),
+        flag_switch("self-check", &o->self_check, "test this machine's GPUs and collectives"),
+        flag_switch("version", &o->version, "print the version and the libraries"),
+    };
+    // clang-format on
+    o->n_flags = COUNT_OF(flags);
+    o->flags = memcpy(allocate(1, sizeof flags), flags, sizeof flags);
+}
+
+bool option_given(const Options *options, const char *name) {
+    return flag_given(options->flags, options->n_flags, name);
+}
+
+void options_set(Options *options, const char *name, const char *value) {
+    char *argument = format_text("--%s=%s", name, value), *arguments[] = {NULL, argument};
+    flags_parse(options->flags, options->n_flags, COUNT_OF(arguments), arguments);
+    options->set_texts = reallocate(options->set_texts, options->n_set_texts + 1, sizeof argument);
+    options->set_texts[options->n_set_texts++] = argument;
+}
+
+static void check_combination(const Options *o) {
+    const char *modes[] = {"plan", "bench", "show-pack", "export-from", "self-check"}, *mode = NULL;
+    for (int i = 0; i < COUNT_OF(modes); i++) {
+        if (!option_given(o, modes[i])) continue;
+        if (mode) fail_input("--%s and --%s exclude each other. Give one of them.", mode, modes[i]);
+        mode = modes[i];
+    }
+    if (o->dump_grads && (mode || o->steps == 0))
+        fail_input("--dump-grads needs a training step, and this run has none.");
+    if (o->world && !o->plan && !o->bench) {
+        fail_input("--world goes with --plan or --bench. To train on %d ranks, use mpirun -np %d.", o->world, o->world);
+    }
+    if (o->world && rank_count() > 1) fail_input("--world emulates the other ranks. Start it without mpirun.");
+    if (o->bench_length && !o->plan && !o->bench) fail_input("--bench-length goes with --bench or --plan.");
+    if (o->bench_length > o->tokens) fail_input("--bench-length %d needs --tokens of that or more.", o->bench_length);
+    if (o->link_gbs > 0 && !(o->bench && o->world > 1)) fail_input("--link-gbs goes with --bench --world N.");
+    if (o->bench && o->steps == 0) fail_input("--bench needs --steps of 1 or more.");
+    const char *of_lora[] = {"lora-alpha", "lora-modules", "no-merge"};
+    for (int i = 0; i < COUNT_OF(of_lora); i++) {
+        bool may_adapt = o->lora_rank || o->lora_from || o->resume || o->export_from;  // a checkpoint brings its rank
+        if (option_given(o, of_lora[i]) && !may_adapt) fail_input("--%s goes with --lora-rank N.", of_lora[i]);
+    }
+    if (o->self_check && (o->lora_rank || o->lora_from))
+        fail_input("--self-check trains every weight. Leave LoRA's flags out.");
+    int ranks = o->world ? o->world : rank_count();
+    if (o->shard_ranks && ranks % o->shard_ranks != 0) {
+        fail_input("--shard-ranks: expected a divisor of the rank count, %d, found %d.", ranks, o->shard_ranks);
+    }
+}
+
+static const char *const prepare_advice = "Run scripts/prepare_ultrachat.sh to download and tokenize the default job";
+
+bool options_parse(Options *options, int argc, char **argv) {
+    *options = defaults;
+    declare_flags(options);
+    if (!flags_parse(options->flags, options->n_flags, argc, argv)) {
+        say("Fine-tunes a Qwen3.5, 3.6 or 3.8, Qwen3 or Llama checkpoint on tokenized chats.\n");
+        say("usage: [mpirun -np N] train_qwen [--flag value]...");
+        if (this_rank() == 0) flags_print_help(stdout, options->flags, options->n_flags);
+        return false;
+    }
+    if (options->version) {
+        say("%s, %s\n%s\n%s", version_text(), PRECISION_NAME, backend_libraries(), transport_name());
+        return false;
+    }
+    check_combination(options);
+    if (!option_given(options, "lora-alpha")) options->lora_alpha = 2 * options->lora_rank;
+    if (!option_given(options, "lr") && (options->lora_rank || options->lora_from)) options->optimizer.lr = LORA_LR;
+    if (!options->batch) options->batch = options->world ? options->world : rank_count();
+    if (option_given(options, "save-every") && !option_given(options, "save-minutes")) options->save_minutes = 0;
+    if (options->self_check || is_directory(options->model)) return true;
+    if (option_given(options, "model")) {
+        fail_input("--model: %s is not a folder. scripts/download.sh fetches a model from the hub.", options->model);
+    }
+    fail_input("there is no model in %s. %s, or pass --model and --data.", options->model, prepare_advice);
+}
+
+void options_require_data(const Options *options) {
+    if (dataset_exists(options->data, "train")) return;
+    if (option_given(options, "data")) {
+        fail_input("--data: there is no %s/train_*.bin. Make it with scripts/tokenize.sh.", options->data);
+    }
+    fail_input("there is no %s/train_*.bin. %s, or scripts/tokenize.sh for your own chats and pass --data.",
+               options->data, prepare_advice);
+}
+
+// ---------------------------------------------------------------------------------------------------------------
+// Options saved with a run
+
+char *options_as_json(const Options *options) {
+    char *text = NULL;
+    size_t bytes = 0;
+    FILE *out = open_memstream(&text, &bytes);
+    if (!out) fail_run("out of host memory");
+    flags_write_json(out, options->flags, options->n_flags);
+    fclose(out);
+    return text;
+}
+
+// The flags that decide what is learned.
+static const char *const learning_flags[] = {
+    "tokens", "batching", "seed",   "lora-rank", "lora-alpha", "lora-modules", "epochs",       "steps",
+    "lr",     "schedule", "warmup", "beta1",     "beta2",      "eps",          "weight-decay", "clip"};
+#define N_FIXED_FLAGS 6  // the first ones decide the packs or what is trained, and cannot change within a run
+
+static Json *as_values(const Options *options) {
+    char *text = options_as_json(options);
+    Json *values = json_parse(text, strlen(text), "the command line");
+    free(text);
+    return values;
+}
+
+// To be freed. A flag that is younger than the saved options had, in effect, its default.
+static char *value_text(const Json *values, const char *name) {
+    Options unchanged = defaults;
+    declare_flags(&unchanged);
+    Json *default_values = as_values(&unchanged);
+    const Json *value = json_find(json_find(values, name) ? values : default_values, name);
+    char *text = format_text("%s", !value ? "" : value->type == JSON_NUMBER ? value->text : json_string(value));
+    json_free(default_values);
+    free(unchanged.flags);
+    return text;
+}
+
+const char *options_first_difference(const Options *options, const Json *saved) {
+    Json *current = as_values(options);
+    const char *different = NULL;
+    for (int i = 0; i < COUNT_OF(learning_flags) && !different; i++) {
+        char *before = value_text(saved, learning_flags[i]), *now = value_text(current, learning_flags[i]);
+        if (strcmp(before, now) != 0) different = learning_flags[i];
+        free(before), free(now);
+    }
+    json_free(current);
+    return different;
+}
+
+static void resume_flag(Options *options, const char *name, const char *before, const char *now, bool is_fixed) {
+    const char *shown = *before && *before != '-' ? before : "the default";
+    if (!option_given(options, name)) {
+        options_set(options, name, before);
+    } else if (is_fixed) {
+        fail_input(
+            "--%s: the checkpoint was made with %s, found %s. This cannot change within a run: leave the flag "
+            "out, or start a new run in another --out.",
+            name, shown, now);
+    } else {
+        warn("--%s is %s now; the checkpoint was made with %s.", name, now, shown);
+    }
+}
+
+void options_resume_from(Options *options, const Json *saved) {
+    int batch = (int)json_int(json_get(saved, "batch"), 1, INT_MAX);
+    if (option_given(options, "batch") && batch != options->batch) {
+        warn("going on with the checkpoint's --batch %d, not %d, so that each step keeps its examples.", batch,
+             options->batch);
+    }
+    options->batch = batch;
+
+    Json *current = as_values(options);
+    bool epochs_given = option_given(options, "epochs");
+    for (int i = 0; i < COUNT_OF(learning_flags); i++) {
+        const char *name = learning_flags[i];
+        char *before = value_text(saved, name), *now = value_text(current, name);
+        // --epochs alone sets a new length, which the saved --steps would override.
+        bool is_replaced = strcmp(name, "steps") == 0 && epochs_given && !option_given(options, name);
+        if (strcmp(before, now) != 0 && !is_replaced) resume_flag(options, name, before, now, i < N_FIXED_FLAGS);
+        free(before), free(now);
+    }
+    json_free(current);
+}

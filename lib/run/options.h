@@ -1,0 +1,61 @@
+// The command line. docs/flags.md describes it.
+#pragma once
+
+#include "lib/base/flags.h"
+#include "lib/base/json.h"
+#include "lib/state/optimizer.h"
+
+BEGIN_C_LINKAGE
+
+#define MAX_LORA_RANK 1024
+
+typedef enum { RECOMPUTE_AUTO, RECOMPUTE_NONE, RECOMPUTE_LIGHT, RECOMPUTE_MLP, RECOMPUTE_FULL } Recompute;
+
+typedef struct {
+    const char *model, *data, *out;
+    bool overwrite;
+
+    int tokens, batch, batching, epochs, steps, seed;  // steps is negative when epochs decide
+    OptimizerOptions optimizer;
+
+    bool fp8;
+    int lora_rank;  // 0: every weight is trained
+    double lora_alpha;
+    const char *lora_modules, *lora_from;
+    bool no_merge;
+
+    int sample_every, sample_prompts, sample_tokens;
+    int eval_every, save_every, keep_checkpoints;
+    double save_minutes, time_limit_minutes, collective_timeout;
+    bool resume;
+
+    int recompute, shard_ranks;  // shard_ranks 0: the planner chooses
+    bool share_gpu;
+    double gpu_gib;
+
+    const char *dump_grads, *export_from;
+    int show_pack, world, bench_length;  // world 0: the ranks that were started
+    bool plan, bench, profile, self_check, version;
+    double link_gbs;
+
+    Flag *flags;       // they point into this struct, so it is never copied
+    char **set_texts;  // what options_set() made, which text flags point into
+    int n_flags, n_set_texts;
+} Options;
+
+// Returns false if it has printed the help or the version, and there is nothing more to do.
+bool options_parse(Options *options, int argc, char **argv);
+bool option_given(const Options *options, const char *name);
+void options_set(Options *options, const char *name, const char *value);  // as if given
+void options_require_data(const Options *options);
+
+char *options_as_json(const Options *options);  // to be freed
+
+// The name of a flag that decides what is learned and differs from `saved`, or NULL. The batch is not compared, since
+// its default follows the rank count.
+const char *options_first_difference(const Options *options, const Json *saved);
+
+// Takes a checkpoint's values for such flags where none was given, and refuses those that cannot change.
+void options_resume_from(Options *options, const Json *saved);
+
+END_C_LINKAGE

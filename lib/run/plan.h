@@ -1,0 +1,59 @@
+// The memory plan: how much each layer keeps for the backward pass, and how many ranks split the state.
+//
+// It rehearses the real layout with a counting arena, so it needs no device and no weights, and is exact.
+#pragma once
+
+#include "lib/run/options.h"
+
+BEGIN_C_LINKAGE
+
+// Each level keeps what the one before does, and more. The rest is computed again in the backward pass.
+typedef enum {
+    KEEP_INPUT,     // the residual stream at the layer's start
+    KEEP_MIXER,     // the outputs of the mixer's products, and attention's
+    KEEP_PRODUCTS,  // the MLP's gate and up
+    KEEP_ALL,       // the outputs of the convolution, the delta rule and RoPE
+} Keep;
+
+typedef struct {
+    Topology topology;
+    int rows, tiles;  // the most that a pack has
+    int batch;
+    int n_layers;
+    int kept;  // the sum of the layers' levels
+} Sizing;
+
+static inline Keep layer_keeps(const Sizing *sizing, int layer) {
+    return (Keep)((sizing->kept + layer) / sizing->n_layers);
+}
+
+typedef struct {
+    void (*lay_out)(void *model, Arena *arena, const Sizing *sizing);
+    void *model;
+} Rehearsal;
+
+typedef struct {
+    Sizing sizing;
+    Arena counted;
+    size_t budget;
+    bool fits;
+} Plan;
+
+// Starts the back end and prints a run's first line. With --plan --gpu-gib it only describes such a GPU.
+Device device_start(const Options *options);
+
+// Fills in `needs`' topology and kept. Every rank calls it and gets the same plan. Under --plan it may not fit;
+// otherwise that is an error.
+Plan plan_memory(const Options *options, const Device *device, Sizing needs, Rehearsal rehearsal);
+
+// The same packs with all the state on one rank, and little kept.
+Plan plan_for_one_rank(const Plan *plan, Rehearsal rehearsal);
+
+// Joins the ranks as planned, and allocates.
+Arena plan_allocate(const Plan *plan, bool frozen);
+
+void plan_print(const Plan *plan, bool with_parts);
+void plan_print_json(const Plan *plan, int packs, double fill);  // no packs: there is no data
+double plan_peak_gib(const Plan *plan);
+
+END_C_LINKAGE

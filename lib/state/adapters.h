@@ -1,0 +1,36 @@
+// LoRA: a second table of parameters, trained in place of the model's. A module with weight W (out, in) gets A (rank,
+// in) and B (out, rank), and acts as W + alpha / rank * B A.
+#pragma once
+
+#include "kernels/linear.h"
+#include "lib/run/options.h"
+
+BEGIN_C_LINKAGE
+
+typedef struct {
+    const ParameterTable *base;
+    ParameterTable table;  // a unit for each of the base's that has adapters: all its A's, then all its B's
+    int rank;              // 0 without LoRA
+    double alpha;
+    uint32_t seed;
+    int *a, *b;   // (base parameters) in `table`, or -1
+    int *unit;    // (base units) likewise
+    int *module;  // (parameters of `table`) in the base
+} Adapters;
+
+// Prints how many modules each name matched. With adapters, the base is frozen.
+void adapters_declare(Adapters *adapters, ParameterTable *base, const Options *options);
+
+// The joined adapter of the base's matrices [first, first + count), within its unit's `weights` and `gradient` (or
+// NULL). Its hidden buffers are left to the caller.
+Adapter adapters_join(const Adapters *adapters, int first, int count, floatX *weights, floatX *gradient);
+int adapters_joined_width(const Adapters *adapters, int first, int count);  // of those buffers
+
+// As PEFT starts: A uniform within 1 / sqrt(in) of zero, and B zero.
+Source adapters_fresh(const Adapters *adapters);
+
+// The modules that `chosen` (base parameters) marks, as a list for --lora-modules: by their last name where that is
+// exact, else one by one. To be freed.
+char *adapters_module_list(const ParameterTable *base, const bool *chosen);
+
+END_C_LINKAGE

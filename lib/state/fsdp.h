@@ -1,0 +1,69 @@
+// Moves units between the ranks while the model computes. Every wait between streams is in shard.c.
+//
+// A unit's weights are gathered into one of two slots, one unit ahead; its gradient is written into the same slot
+// and reduced one unit behind. With one rank the model reads and writes the state itself, and nothing moves.
+#pragma once
+
+#include "lib/state/state.h"
+
+BEGIN_C_LINKAGE
+
+typedef struct {
+    floatX *weights, *gradient;
+    uint8_t *own_fp8;  // this rank's share, cast for the journey
+    int unit;          // whose current weights it holds or is being sent, or -1
+    bool in_use;
+    Event *gathered, *released, *written, *reduced;
+} Slot;
+
+typedef struct {
+    Event *updated;  // by the optimizer
+    int reductions;  // so far in this step
+} UnitProgress;
+
+typedef struct {
+    State state;
+    Slot slots[2];
+    UnitProgress *progress;  // (units)
+    float *vector_pieces;    // receives the other ranks' gradients of the vectors
+    double *sum_squares;     // (units + 1) of this rank's shares, then of the vectors
+    Event *step_finished;
+    uint32_t step_key;  // of stochastic rounding
+    bool accumulates, scales_are_current, has_been_updated;
+    int packs;  // that each rank runs in this step
+} Shards;
+
+// `accumulates`: a rank may run several packs in a step. Lay out as often as needed, then start once.
+void shard_lay_out(Shards *shards, Arena *arena, const ParameterTable *table, Topology topology, bool accumulates);
+void shard_start(Shards *shards);
+
+// A sharded gradient that is written once a step, after the unit's backward pass, is idle until then. If that holds
+// and it has room for `elements`, this points `memory` at it and returns true.
+bool shard_lend_gradient(const Shards *shards, int unit, size_t elements, floatX **memory);
+
+// A matrix is at its offset in `plain` or, if it has an FP8 group, in `fp8`.
+typedef struct {
+    floatX *plain;
+    uint8_t *fp8;
+} UnitWeights;
+
+// The gather starts when the compute stream gets to this point. It does nothing while the unit's slot is in use.
+void shard_prefetch(Shards *shards, int unit);
+UnitWeights shard_acquire(Shards *shards, int unit);
+Operand shard_operand(const Shards *shards, UnitWeights weights, const Parameter *matrix);
+void shard_release(Shards *shards, int unit);
+
+// A step's gradients: for each pack and unit, overwrite the buffer that shard_gradient() gives, release, and reduce.
+void shard_begin_step(Shards *shards, uint32_t seed, int step, int packs);
+floatX *shard_gradient(Shards *shards, int unit);
+void shard_reduce(Shards *shards, int unit);
+double shard_finish_step(Shards *shards);  // waits for it all, and returns the norm of the whole gradient
+
+void shard_weights_updated(Shards *shards, int unit);
+
+double shard_link_bytes(void);  // that collectives have brought this rank so far
+
+// Sums host values over the ranks of the topology, unless they are emulated.
+void shard_sum(const Shards *shards, double *values, int count);
+
+END_C_LINKAGE

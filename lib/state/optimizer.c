@@ -1,0 +1,44 @@
+#include "lib/state/optimizer.h"
+
+#include <math.h>
+
+#include "lib/state/fp8_weights.h"
+
+double learning_rate(const OptimizerOptions *options, int step, int n_steps) {
+    int warmup = options->warmup >= 0 ? options->warmup : (int)CEIL_DIV(3L * n_steps, 100);
+    if (step <= warmup) return options->lr * step / warmup;
+    double progress = (double)(step - 1 - warmup) / (n_steps - warmup);
+    switch (options->schedule) {
+        case SCHEDULE_LINEAR: return options->lr * (1 - progress);
+        case SCHEDULE_COSINE: return options->lr * (1 + cos(M_PI * progress)) / 2;
+        default: return options->lr;
+    }
+}
+
+void optimizer_update(Shards *shards, const OptimizerOptions *options, double lr, double gradient_norm, int update) {
+    AdamStep step = {
+        .gradient_scale = options->clip > 0 ? (float)fmin(1, options->clip / (gradient_norm + 1e-6)) : 1,
+        .one_minus_beta1 = (float)(1 - options->beta1),
+        .one_minus_beta2 = (float)(1 - options->beta2),
+        .eps = (float)options->eps,
+        .step_size = (float)(lr / (1 - pow(options->beta1, update))),
+        .second_correction = (float)(1 / (1 - pow(options->beta2, update))),
+    };
+    const Vectors *vectors = &shards->state.vectors;
+    if (vectors->size > 0) adamw_fp32(vectors->weight, vectors->m, vectors->v, vectors->gradient, vectors->size, step);
+
+    // In the forward pass's order, so the next step's first gathers overlap the later units' updates.
+    step.decay = (float)(lr * options->weight_decay);
+    fp8_clear_maxima(&shards->state);
+    for (int u = 0; u < shards->state.table->n_units; u++) {
+        const Share *share = &shards->state.shares[u];
+        Operand weight;
+        for (size_t first = 0, count; first < share->count; first += count) {
+            count = fp8_next_run(&weight, &shards->state, u, first);
+            Noise noise = {random_bits(shards->step_key, 0), share->first_index + first};
+            adamw(&weight, share->low_bits ? share->low_bits + first : NULL, share->m + first, share->v + first,
+                  share->gradient + first, count, step, noise);
+        }
+        shard_weights_updated(shards, u);
+    }
+}

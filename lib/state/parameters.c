@@ -1,0 +1,52 @@
+#include "lib/state/parameters.h"
+
+#include "lib/base/error.h"
+
+#define VECTOR_ALIGNMENT 64
+
+int table_add_unit(ParameterTable *table, const char *name, int slot) {
+    table->units = reallocate(table->units, table->n_units + 1, sizeof(UnitShape));
+    UnitShape *unit = &table->units[table->n_units];
+    *unit =
+        (UnitShape){.name = format_text("%s", name), .slot = slot, .uses = 1, .first_fp8_group = table->n_fp8_groups};
+    if (table->n_units > 0) unit->first_index = unit[-1].first_index + unit[-1].elements;
+    return table->n_units++;
+}
+
+int table_add_parameter(ParameterTable *table, const char *prefix, const char *name,
+                        const int shape[MAX_PARAMETER_DIMS]) {
+    Parameter parameter = {.name = format_text("%s%s", prefix, name), .elements = 1, .fp8_group = -1};
+    for (int d = 0; d < MAX_PARAMETER_DIMS && shape[d] > 0; d++) {
+        parameter.shape[parameter.n_dims++] = shape[d];
+        parameter.elements *= shape[d];
+    }
+    parameter.is_matrix = parameter.n_dims == 2;
+    if (parameter.is_matrix) {
+        parameter.unit = table->n_units - 1;
+        parameter.offset = table->units[parameter.unit].elements;
+        table->units[parameter.unit].elements += parameter.elements;
+    } else {
+        parameter.offset = table->vector_elements;
+        table->vector_elements += ROUND_UP(parameter.elements, VECTOR_ALIGNMENT);
+    }
+    table->total_elements += parameter.elements;
+    table->parameters = reallocate(table->parameters, table->n_parameters + 1, sizeof(Parameter));
+    table->parameters[table->n_parameters] = parameter;
+    return table->n_parameters++;
+}
+
+void table_use_fp8(ParameterTable *table, bool shares_scale) {
+    Parameter *matrix = &table->parameters[table->n_parameters - 1];
+    if (!shares_scale) {
+        table->fp8_groups = reallocate(table->fp8_groups, table->n_fp8_groups + 1, sizeof(Fp8Group));
+        table->fp8_groups[table->n_fp8_groups++] = (Fp8Group){matrix->offset, 0};
+        table->units[matrix->unit].n_fp8_groups++;
+    }
+    matrix->fp8_group = table->n_fp8_groups - 1;
+    table->fp8_groups[matrix->fp8_group].elements += matrix->elements;
+}
+
+size_t table_plain_elements(const ParameterTable *table, int unit) {
+    const UnitShape *shape = &table->units[unit];
+    return shape->n_fp8_groups > 0 ? table->fp8_groups[shape->first_fp8_group].offset : shape->elements;
+}

@@ -1,0 +1,85 @@
+// One rank's share of the weights, gradients and optimizer state, and access to it by tensor and element.
+#pragma once
+
+#include "kernels/linear.h"
+#include "lib/state/arena.h"
+#include "lib/state/parameters.h"
+
+BEGIN_C_LINKAGE
+
+typedef struct {
+    int shard_ranks, replicas;  // their product is the number of ranks
+    int shard_rank, replica;
+    bool emulated;     // this process stands for all of them: collectives become local copies
+    double link_rate;  // bytes a second of an emulated link; 0 for none
+} Topology;
+
+static inline int topology_ranks(const Topology *t) { return t->shard_ranks * t->replicas; }
+static inline int topology_rank(const Topology *t) { return t->replica * t->shard_ranks + t->shard_rank; }
+static inline bool topology_communicates(const Topology *t) { return topology_ranks(t) > 1 && !t->emulated; }
+
+// Shard rank r holds elements [r * size, r * size + count) of a unit.
+typedef struct {
+    size_t size, count;  // the last ranks' shares end in padding
+    uint64_t first_index;
+    floatX *weight, *gradient, *m, *v;
+    int8_t *low_bits;  // of the master weights; NULL in fp32
+
+    // What the products read. Gathering the first plain_size elements of every share gives the unit's floatX matrices.
+    floatX *plain;
+    size_t plain_size;
+    uint8_t *frozen_fp8;  // (size) frozen FP8 weights are held in no other form: `weight` lasts only while they load
+} Share;
+
+typedef struct {
+    size_t size;  // padded, to split evenly over the ranks
+    float *weight, *gradient, *m, *v;
+} Vectors;
+
+typedef struct {
+    const ParameterTable *table;
+    Topology topology;
+    Share *shares;  // (units)
+    Vectors vectors;
+    float *fp8_maxima;  // (FP8 groups) over all ranks
+    Scale *fp8_scales;
+} State;
+
+// `state` starts as zeros, and may be laid out again.
+void state_lay_out(State *state, Arena *arena, const ParameterTable *table, Topology topology);
+
+typedef enum { ARRAY_WEIGHT, ARRAY_LOW_BITS, ARRAY_FIRST_MOMENT, ARRAY_SECOND_MOMENT, ARRAY_GRADIENT } Array;
+
+typedef struct {
+    size_t first, count;
+} Range;
+
+// The elements of a tensor that a shard rank answers for. Every rank holds the vectors; the first answers for them.
+Range state_range(const State *state, const Parameter *parameter, int shard_rank);
+
+// Where this rank holds a tensor's element, and how large that is. NULL and 0 if it has no such array.
+void *state_address(const State *state, const Parameter *parameter, Array array, size_t element);
+size_t state_element_bytes(const Parameter *parameter, Array array);
+
+// Between the device and fp32 on the host. ARRAY_WEIGHT stands for the master weights, low bits included.
+void state_read(float *out, const State *state, const Parameter *parameter, Array array, Range range);
+void state_write(State *state, const Parameter *parameter, Array array, Range range, const float *in);
+
+// Host buffers that stream tensors have this many elements.
+#define STREAM_ELEMENTS ((size_t)1 << 21)
+
+// Where values come from: a checkpoint's files, or the ranks.
+typedef struct {
+    void (*read)(float *out, const void *context, const Parameter *parameter, Array array, Range range);
+    const void *context;
+} Source;
+
+// Fills all that this rank holds of one array, asking `source` for nothing else.
+void state_load(State *state, Array array, Source source);
+
+// Every rank makes the same calls to read(), and rank 0 gets the values.
+Source state_as_source(const State *state);
+
+void state_fill_random(State *state, uint32_t seed);  // the same weights for any topology
+
+END_C_LINKAGE
