@@ -160,11 +160,13 @@ bool flags_parse(Flag *flags, int n_flags, int argc, char **argv) {
     return true;
 }
 
-bool flag_given(const Flag *flags, int n_flags, const char *name) {
+static const Flag *flag_named(const Flag *flags, int n_flags, const char *name) {
     int index = find_flag(flags, n_flags, name, strlen(name));
     if (index < 0) fail_run("the program asks about a flag that it does not have: --%s", name);
-    return flags[index].given;
+    return &flags[index];
 }
+
+bool flag_given(const Flag *flags, int n_flags, const char *name) { return flag_named(flags, n_flags, name)->given; }
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Printing
@@ -188,6 +190,17 @@ static void write_value(FILE *out, const Flag *flag, bool as_json) {
             fputs(text ? text : as_json ? "null" : "none", out);
         }
     }
+}
+
+char *flag_value_text(const Flag *flags, int n_flags, const char *name) {
+    const Flag *flag = flag_named(flags, n_flags, name);
+    char *text = NULL;
+    size_t bytes = 0;
+    FILE *out = open_memstream(&text, &bytes);
+    if (!out) fail_run("out of host memory");
+    if (flag->kind != FLAG_TEXT || *(const char *const *)flag->value) write_value(out, flag, false);
+    fclose(out);
+    return text;
 }
 
 void flags_print_help(FILE *out, const Flag *flags, int n_flags) {

@@ -38,6 +38,7 @@ Flag flag_default_as(Flag flag, const char *words);
 // Returns false, with nothing changed, if --help or -h is among the arguments. Of a repeated flag the last counts.
 bool flags_parse(Flag *flags, int n_flags, int argc, char **argv);
 bool flag_given(const Flag *flags, int n_flags, const char *name);
+char *flag_value_text(const Flag *flags, int n_flags, const char *name);  // as one would type it, or ""; to be freed
 
 void flags_print_help(FILE *out, const Flag *flags, int n_flags);
 void flags_write_json(FILE *out, const Flag *flags, int n_flags);  // {"weight-decay": 0, ...}, with no newline

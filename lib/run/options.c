@@ -202,34 +202,28 @@ static const char *const learning_flags[] = {
     "lr",     "schedule", "warmup", "beta1",     "beta2",      "eps",          "weight-decay", "clip"};
 #define N_FIXED_FLAGS 6  // the first ones decide the packs or what is trained, and cannot change within a run
 
-static Json *as_values(const Options *options) {
-    char *text = options_as_json(options);
-    Json *values = json_parse(text, strlen(text), "the command line");
-    free(text);
-    return values;
+static char *current_text(const Options *options, const char *name) {
+    return flag_value_text(options->flags, options->n_flags, name);
 }
 
 // To be freed. A flag that is younger than the saved options had, in effect, its default.
-static char *value_text(const Json *values, const char *name) {
+static char *saved_text(const Json *saved, const char *name) {
+    const Json *value = json_find(saved, name);
+    if (value) return format_text("%s", value->type == JSON_NUMBER ? value->text : json_string(value));
     Options unchanged = defaults;
     declare_flags(&unchanged);
-    Json *default_values = as_values(&unchanged);
-    const Json *value = json_find(json_find(values, name) ? values : default_values, name);
-    char *text = format_text("%s", !value ? "" : value->type == JSON_NUMBER ? value->text : json_string(value));
-    json_free(default_values);
+    char *text = current_text(&unchanged, name);
     free(unchanged.flags);
     return text;
 }
 
 const char *options_first_difference(const Options *options, const Json *saved) {
-    Json *current = as_values(options);
     const char *different = NULL;
     for (int i = 0; i < COUNT_OF(learning_flags) && !different; i++) {
-        char *before = value_text(saved, learning_flags[i]), *now = value_text(current, learning_flags[i]);
+        char *before = saved_text(saved, learning_flags[i]), *now = current_text(options, learning_flags[i]);
         if (strcmp(before, now) != 0) different = learning_flags[i];
         free(before), free(now);
     }
-    json_free(current);
     return different;
 }
 
@@ -255,15 +249,13 @@ void options_resume_from(Options *options, const Json *saved) {
     }
     options->batch = batch;
 
-    Json *current = as_values(options);
     bool epochs_given = option_given(options, "epochs");
     for (int i = 0; i < COUNT_OF(learning_flags); i++) {
         const char *name = learning_flags[i];
-        char *before = value_text(saved, name), *now = value_text(current, name);
+        char *before = saved_text(saved, name), *now = current_text(options, name);
         // --epochs alone sets a new length, which the saved --steps would override.
         bool is_replaced = strcmp(name, "steps") == 0 && epochs_given && !option_given(options, name);
         if (strcmp(before, now) != 0 && !is_replaced) resume_flag(options, name, before, now, i < N_FIXED_FLAGS);
         free(before), free(now);
     }
-    json_free(current);
 }

@@ -45,6 +45,17 @@ static void flags_take_both_spellings(void) {
                  "\"lr\": 1e-05, \"weight-decay\": -0.5, \"fp8\": true}");
 }
 
+static void a_flag_gives_its_value_as_text(void) {
+    CHECK(PARSE("--batch=1e3", "--data", "a \"b\""));
+    const char *expected[][2] = {{"batch", "1000"}, {"data", "a \"b\""},    {"dump-grads", ""},
+                                 {"lr", "1e-05"},   {"schedule", "cosine"}, {"fp8", "false"}};
+    for (int i = 0; i < COUNT_OF(expected); i++) {
+        char *text = flag_value_text(flags, COUNT_OF(flags), expected[i][0]);
+        CHECK(strcmp(text, expected[i][1]) == 0);
+        free(text);
+    }
+}
+
 static void help_shows_the_defaults(void) {
     CHECK(!PARSE("--lr", "3", "--nonsense", "--help") && !PARSE("-h"));
     CHECK_PRINTS(flags_print_help(out, flags, COUNT_OF(flags)),
@@ -87,6 +98,7 @@ static void a_bad_value_names_its_flag(void) {
 
 int main(void) {
     RUN(flags_take_both_spellings);
+    RUN(a_flag_gives_its_value_as_text);
     RUN(help_shows_the_defaults);
     RUN(an_unknown_flag_gets_the_nearest_name);
     RUN(a_bad_value_names_its_flag);
