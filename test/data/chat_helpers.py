@@ -12,8 +12,9 @@ from chatdata.rows import make_row
 from chatdata.shards import ids_and_labels
 
 ROOT = Path(__file__).resolve().parents[2]
+PUBLIC_DATA = ROOT.parent / "shared/data"
 QWEN_RELEASES = ["Qwen3.5-0.8B", "Qwen3.5-9B", "Qwen3.6-27B", "Qwen3.8-27B"]
-THINKING_MODELS = ["tiny", *QWEN_RELEASES]
+THINKING_MODELS = ["tiny", "strict", *QWEN_RELEASES]
 ALL_MODELS = [*THINKING_MODELS, "SmolLM2"]
 END = "<|im_end|>"
 
@@ -22,10 +23,9 @@ TOOLS = [{"type": "function", "function": WEATHER}]
 
 
 def public_data():
-    folder = ROOT.parent / "shared" / "data"
-    if not folder.is_dir():
-        pytest.skip("the published templates and chats are not in ../shared/data")
-    return folder
+    if not PUBLIC_DATA.is_dir():
+        pytest.skip("the published chats and merges are not in ../shared/data")
+    return PUBLIC_DATA
 
 
 def turn(role, content, **fields):

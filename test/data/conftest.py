@@ -1,9 +1,10 @@
 import functools
 import shutil
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
-from chat_helpers import Model, jsonl, public_data
+from chat_helpers import PUBLIC_DATA, Model, jsonl
 from chatdata.cli import main
 from chatdata.shards import read_shards
 from chatdata.tiny_tokenizer import write_tiny_tokenizer
@@ -13,26 +14,36 @@ from qwen_tokenizer import write_qwen_tokenizer
 TINY_TEXT = "system user assistant the weather in Oslo is cold\n\n\n Hello there\n\n\n What is one and two\n\n"
 
 
+def download_tokenizer(repository, folder):
+    """Returns whether the hub gave it."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        source = snapshot_download(repository, allow_patterns=["config.json", "tokenizer*.json", "chat_template.jinja"])
+    except Exception:  # offline, refused, or not there
+        return False
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors", "onnx"))
+    return True
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    """Gives a Model by its name."""
+    """Gives a Model by its name. "tiny" and "strict" are made here; the others need ../shared or the hub."""
     root = tmp_path_factory.mktemp("models")
 
     @functools.cache
     def load(name):
         folder = root / name
-        if name == "tiny":
+        if name in ("tiny", "strict"):
             write_tiny_tokenizer(folder, [TINY_TEXT])
-        elif name == "SmolLM2":
-            from huggingface_hub import snapshot_download
-
-            try:
-                source = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["tokenizer*.json"])
-            except Exception:
+            if name == "strict":
+                shutil.copyfile(Path(__file__).with_name("strict_template.jinja"), folder / "chat_template.jinja")
+        elif name == "SmolLM2" or not PUBLIC_DATA.is_dir():
+            repository = "HuggingFaceTB/SmolLM2-135M-Instruct" if name == "SmolLM2" else f"Qwen/{name}"
+            if not download_tokenizer(repository, folder):
                 return None
-            shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors", "onnx"))
         else:
-            published, family = public_data() / "models", root / "family"
+            published, family = PUBLIC_DATA / "models", root / "family"
             if not family.exists():
                 write_qwen_tokenizer(published / "merges.txt", published / "Qwen3.8-27B/tokenizer_config.json", family)
             shutil.copytree(family, folder)

@@ -178,7 +178,7 @@ def test_mask_of_random_chats(model):
         assert row["labels"] == chatml_labels(model, row["input_ids"], weights), messages
 
 
-@pytest.mark.parametrize("model", ["tiny", "Qwen3.5-9B"], indirect=True)
+@pytest.mark.parametrize("model", ["tiny", "strict", "Qwen3.5-9B"], indirect=True)
 def test_a_random_long_chat_keeps_as_many_whole_turns_as_fit(model):
     generator = random.Random(2)
     for _ in range(30):
@@ -193,7 +193,7 @@ def test_a_random_long_chat_keeps_as_many_whole_turns_as_fit(model):
             assert model.outcome(chat(*messages), max_tokens=limit).notes == {Note.NO_ANSWER_FITS}
 
 
-@pytest.mark.parametrize("model", ["Qwen3.8-27B"], indirect=True)
+@pytest.mark.parametrize("model", ["strict", "Qwen3.8-27B"], indirect=True)
 def test_trimming_down_to_what_the_template_refuses_drops_the_row(model):
     row = chat(assistant("Welcome."), user("so " * 100), assistant("Yes."))
     assert model.outcome(row, max_tokens=50).notes == {Note.NO_ANSWER_FITS}

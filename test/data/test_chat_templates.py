@@ -56,6 +56,7 @@ def expected_ids(models):
 
 
 def test_the_rebuilt_qwen_tokenizer_has_the_published_ids(models):
+    public_data()
     tokenizer = models("Qwen3.8-27B").tokenizer
     ids = tokenizer.encode("<|endoftext|><|im_start|><|im_end|><think></think>").ids
     assert ids == [248044, 248045, 248046, 248068, 248069]
@@ -80,7 +81,7 @@ def test_options_reach_the_template(model, expected_ids):
         assert ids == expected_ids(model, messages, **variables) != expected_ids(model, messages)
 
 
-@pytest.mark.parametrize("model", ["Qwen3.6-27B"], indirect=True)
+@pytest.mark.parametrize("model", ["strict", "Qwen3.6-27B"], indirect=True)
 def test_earlier_reasoning_is_counted_when_lost_and_can_be_kept(model):
     assert model.outcome(chat(*REASONED)).notes == {Note.REASONING_LOST}
     assert model.targets(chat(*REASONED))[0] == "Yes." + END
