@@ -15,11 +15,11 @@ fi
 
 has_libraries() {
     "$1" - "$requirements" 2>/dev/null <<'PYTHON'
-import importlib.metadata, importlib.util, re, sys
+import importlib.metadata, re, sys
 def usable(name, too_new):
-    major = lambda: int(importlib.metadata.version(name).split(".")[0])
-    return importlib.util.find_spec(name) and (not too_new or major() < int(too_new))
-wanted = re.findall(r"(?m)^(\w+)[^<\n]*<?(\d*)", open(sys.argv[1]).read())
+    major = int(importlib.metadata.version(name).split(".")[0])  # raises if it is not installed
+    return not too_new or major < int(too_new)
+wanted = re.findall(r"(?m)^(\w[\w-]*)[^<\n]*<?(\d*)", open(sys.argv[1]).read())
 sys.exit(sys.version_info < (3, 10) or not all(usable(*library) for library in wanted))
 PYTHON
 }
