@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import re
 import sys
 from collections import Counter
 from dataclasses import dataclass, field
@@ -12,12 +11,12 @@ from tokenizers import Tokenizer
 from tqdm import tqdm
 
 from chatdata.encoder import Outcome
+from chatdata.errors import printable
 from chatdata.shards import MASK_BIT, Example, count_targets
 
 HISTOGRAM_BINS = 8
 HISTOGRAM_WIDTH = 40
 MAX_UNUSED_COLUMNS = 20
-UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would act on these
 
 
 def say(text: str) -> None:
@@ -38,7 +37,7 @@ def show(where: str, example: Example, tokenizer: Tokenizer | None) -> str:
     for target, run in itertools.groupby(tokens, lambda token: token >= MASK_BIT):
         ids = [token & (MASK_BIT - 1) for token in run]
         text = tokenizer.decode(ids, skip_special_tokens=False) if tokenizer else " ".join(map(str, ids))
-        text = UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+        text = printable(text)
         pieces.append(before + text + after if target else text)
     title = f"--- {where}: {len(example):,} tokens, {count_targets(example):,} with {before}loss{after}"
     return title + "\n" + ("" if tokenizer else " ").join(pieces)
