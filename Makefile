@@ -166,8 +166,8 @@ $(BUILD)/commit: always
 # The shell leaves the ~ of `make install PREFIX=~/.local` as it is, unless it is bash.
 prefix = $(call quoted,$(DESTDIR)$(if $(filter ~%,$(firstword $(PREFIX))),$(subst ~,$(HOME),$(PREFIX)),$(PREFIX)))
 commands := download finetune report tokenize
-installed_scripts := $(commands:%=scripts/%.sh) scripts/python.sh scripts/finetune.py scripts/report.py \
-	$(wildcard scripts/*requirements.txt scripts/chatdata/*.py)
+installed_scripts := $(commands:%=scripts/%.sh) scripts/python.sh $(filter-out scripts/make_tiny_model.py, \
+	$(wildcard scripts/*.py scripts/*requirements.txt scripts/chatdata/*.py))
 
 install: program
 	@install -D $(BUILD)/train_qwen $(prefix)/bin/train_qwen
