@@ -1,7 +1,7 @@
 # make            builds ./train_qwen: for CUDA where there is nvcc and an NVIDIA driver, else for the CPU
 # make demo       fine-tunes a small real model; MODEL=hub-name-or-folder picks another
 # make test       every test that this machine can run
-# make gpu-check  the kernels, the model and NCCL on this machine's GPU
+# make gpu-check  the kernels, the model and NCCL on this machine's GPU; CHECKPOINT=folder CHATS=file add a real job
 # make install    into PREFIX (/usr/local), under DESTDIR; make uninstall
 # make dist       a source archive of the last commit, in build/
 # make lint
@@ -78,7 +78,7 @@ all: program
 program: $(BUILD)/train_qwen
 unit-tests: $(unit_tests)
 kernel-check: $(BUILD)/kernel_check $(BUILD)/libreference.so
-fp8-scalings: $(BUILD)/fp8_scalings
+fp8-scalings: ; @echo "Nothing to build: finer FP8 scalings were slower and no better. See Evidence in docs/performance.md."
 
 $(BUILD)/train_qwen $(BUILD)/test/report/idle_run $(unit_tests): %: %.o $(objects)
 	@echo "  link $@"
@@ -87,10 +87,6 @@ $(BUILD)/train_qwen $(BUILD)/test/report/idle_run $(unit_tests): %: %.o $(object
 $(BUILD)/kernel_check: $(call objects_of,$(wildcard dev/kernel_check/*.cu)) $(op_objects)
 	@echo "  link $@"
 	@$(CC) $^ $(cuda_libs) -fopenmp -lm -pthread $(LDFLAGS) -o $@
-
-$(BUILD)/fp8_scalings: $(BUILD)/dev/fp8_scalings.o $(BUILD)/train_qwen.o $(objects)
-	@echo "  link $@"
-	@$(linker) $^ $(libs) -Wl,--wrap=matmul,--wrap=config_read -o $@
 
 $(BUILD)/tune_matmul: $(BUILD)/dev/tune_matmul.o $(op_objects)
 	@echo "  link $@"
@@ -107,7 +103,6 @@ $(BUILD)/libreference.so: $(reference_sources) $(wildcard kernels/*.h kernels/cp
 
 compiler = $(CC)
 $(BUILD)/lib/ranks/transport_mpi.o: compiler = $(MPICC)
-$(BUILD)/dev/fp8_scalings.o: extra_flags = $(CPU_FLAGS)
 $(BUILD)/kernels/cpu/%.o: extra_flags = $(cpu_kernel_flags) $(CPU_FLAGS)
 $(BUILD)/lib/base/version.o: extra_flags = -DCOMMIT='"$(or $(commit),unknown)"'
 $(BUILD)/lib/base/version.o: $(BUILD)/commit
@@ -205,7 +200,7 @@ gpu-programs:
 	@$(MAKE) BACKEND=cpu PRECISION=fp32 program
 
 gpu-check: gpu-programs
-	@dev/gpu_check.sh
+	@dev/gpu_check.sh $(if $(CHECKPOINT),--checkpoint $(call quoted,$(CHECKPOINT))) $(if $(CHATS),--chats $(call quoted,$(CHATS)))
 
 lint:
 	@dev/lint.sh

@@ -1,14 +1,11 @@
 """The FP8 recipe once more, in PyTorch and on transformers' model. Its scales are those of one example a pack."""
 
-from functools import partial
-
 import torch
 from torch.nn.functional import silu
 
 JOINED = {
     "linear_attn": [["in_proj_qkv", "in_proj_z"], ["out_proj"]],
     "self_attn": [["q_proj", "k_proj", "v_proj"], ["o_proj"]],
-    "mlp": [["gate_proj", "up_proj"], ["down_proj"]],
 }
 
 
@@ -55,61 +52,29 @@ class SwigluAndDown(torch.autograd.Function):
         return *torch.autograd.grad(hidden, inputs, d_hidden), d_weight
 
 
-def finely_rounded(x, scaling, is_weight=False):
-    """As dev/fp8_scalings.cu rounds an operand whose sums run along its rows."""
-    if scaling == "row":
-        return rounded(x, x.abs().amax(-1, keepdim=True))
-    if not is_weight:
-        return rounded_in_blocks(x)
-    return torch.cat([torch.cat([rounded(block) for block in band.split(128, 1)], 1) for band in x.split(128)])
-
-
-class FinerProduct(torch.autograd.Function):
-    @staticmethod
-    def forward(context, scaling, x, weight):
-        context.scaling = scaling
-        context.save_for_backward(x, weight)
-        return finely_rounded(x, scaling) @ finely_rounded(weight, scaling, True).T
-
-    @staticmethod
-    def backward(context, d_out):
-        (x, weight), scaling = context.saved_tensors, context.scaling
-        d_x = finely_rounded(d_out, scaling) @ finely_rounded(weight.T, scaling, True).T
-        return None, d_x, finely_rounded(d_out[0].T, scaling) @ finely_rounded(x[0].T, scaling).T
-
-
-def joined_product(x, modules, product=Product.apply):
-    out = product(x, torch.cat([module.weight for module in modules]))
+def joined_product(x, modules):
+    out = Product.apply(x, torch.cat([module.weight for module in modules]))
     return out.split([module.out_features for module in modules], -1)
 
 
-def join(modules, product):
+def join(modules):
     """Whichever module is called first computes for all of them."""
     waiting = {}
 
     def forward(module, x):
         if module not in waiting:
-            waiting.update(zip(modules, joined_product(x, modules, product), strict=True))
+            waiting.update(zip(modules, joined_product(x, modules), strict=True))
         return waiting.pop(module)
 
     for module in modules:
         module.forward = lambda x, module=module: forward(module, x)
 
 
-def use_product(model, product):
+def use_fp8(model):
     for layer in model.model.layers:
         for block, groups in JOINED.items():
             for names in groups if hasattr(layer, block) else []:
-                join([getattr(getattr(layer, block), name) for name in names], product)
-    return model
-
-
-def use_finer_scaling(model, scaling):
-    return use_product(model, partial(FinerProduct.apply, scaling))
-
-
-def use_fp8(model):
-    for layer in use_product(model, Product.apply).model.layers:
+                join([getattr(getattr(layer, block), name) for name in names])
         layer.mlp.forward = lambda x, mlp=layer.mlp: SwigluAndDown.apply(
             *joined_product(x, [mlp.gate_proj, mlp.up_proj]), mlp.down_proj.weight
         )

@@ -7,8 +7,8 @@ import check_model
 import pytest
 import reference
 from check_model import Errors, Step
-from fp8_reference import use_finer_scaling, use_fp8
-from helpers import SMALL, assert_tensors_close, build, read_tensors
+from fp8_reference import use_fp8
+from helpers import SMALL, assert_tensors_close, read_tensors
 from make_tiny_model import PRESETS
 from safetensors.torch import save_file
 from trainer import execute, random_rows
@@ -37,13 +37,6 @@ def assert_emulated(launch, model, emulate, tokens, work):
 def test_the_recipe_is_the_one_that_pytorch_emulates(cpu, tiny_model, tmp_path, spec):
     model = tiny_model(spec, hidden=32, ffn=144, heads=2, kv_heads=1, layers=2)
     assert_emulated([cpu.program, "--fp8"], model, use_fp8, 128, tmp_path)
-
-
-@pytest.mark.parametrize("scaling", ["row", "block"])
-def test_the_scalings_that_it_was_compared_with_are_what_they_claim(build_folder, tiny_model, tmp_path, scaling):
-    launch = ["env", f"FP8_SCALING={scaling}", build(build_folder, "fp32", "fp8-scalings") / "fp8_scalings"]
-    model = tiny_model(ffn=144, layers=1, attention_interval=1)
-    assert_emulated(launch, model, lambda loaded: use_finer_scaling(loaded, scaling), 256, tmp_path)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
