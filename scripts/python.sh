@@ -15,11 +15,14 @@ fi
 
 has_libraries() {
     "$1" - "$requirements" 2>/dev/null <<'PYTHON'
-import importlib.metadata, re, sys
-def usable(name, too_new):
-    major = int(importlib.metadata.version(name).split(".")[0])  # raises if it is not installed
-    return not too_new or major < int(too_new)
-wanted = re.findall(r"(?m)^(\w[\w-]*)[^<\n]*<?(\d*)", open(sys.argv[1]).read())
+import importlib.metadata, operator, re, sys
+SIGNS = {"<": operator.lt, "<=": operator.le, "==": operator.eq, "!=": operator.ne, ">=": operator.ge, ">": operator.gt}
+def numbers(version):
+    return ([int(part) for part in re.match(r"[\d.]*", version)[0].split(".") if part] + [0] * 4)[:4]
+def usable(name, bounds):
+    found = numbers(importlib.metadata.version(name))  # raises if it is not installed
+    return all(SIGNS[sign](found, numbers(bound)) for sign, bound in re.findall(r"([<>=!]=?) *([\d.]+)", bounds))
+wanted = re.findall(r"(?m)^(\w[\w-]*)([^#;\n]*)", open(sys.argv[1]).read())
 sys.exit(sys.version_info < (3, 10) or not all(usable(*library) for library in wanted))
 PYTHON
 }

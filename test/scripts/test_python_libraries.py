@@ -6,8 +6,8 @@ import pytest
 from trainer import ROOT, execute
 
 
-@pytest.mark.parametrize(("version", "status"), [("0.99.0", 0), ("1.0.0", 2)])
-def test_a_library_of_a_later_major_version_is_not_taken(tmp_path, version, status):
+@pytest.mark.parametrize(("version", "status"), [("0.3.0", 2), ("0.21", 0), ("0.100.1rc1", 0), ("1.0.0", 2)])
+def test_a_library_outside_its_bounds_is_not_taken(tmp_path, version, status):
     (tmp_path / f"tokenizers-{version}.dist-info").mkdir()
     (tmp_path / f"tokenizers-{version}.dist-info/METADATA").write_text(f"Name: tokenizers\nVersion: {version}\n")
     settings = {"PYTHON": sys.executable, "PYTHONPATH": str(tmp_path)}
