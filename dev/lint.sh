@@ -42,6 +42,7 @@ lint() {
     clang-format) sources '*.[ch]' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror ;;
     clang-tidy) tidy_c ;;
     clang-tidy-cuda) tidy_cuda ;;
+    includes) scripts/python.sh dev/check_includes.py ;;
     shellcheck) sources '*.sh' '*.sbatch' run | xargs shellcheck ;;
     ruff-check) sources '*.py' | xargs scripts/python.sh -m ruff check --quiet ;;
     ruff-format) sources '*.py' | xargs scripts/python.sh -m ruff format --quiet --diff ;;
@@ -50,7 +51,7 @@ lint() {
     esac
 }
 
-all=(clang-format clang-tidy shellcheck ruff-check ruff-format mypy)
+all=(clang-format clang-tidy includes shellcheck ruff-check ruff-format mypy)
 if [ -n "${CUDA_HOME:-}" ] || command -v nvcc >/dev/null; then
     all+=(clang-tidy-cuda)
 else
