@@ -139,16 +139,6 @@ static inline void tokenizer_free(Tokenizer *tokenizer) {
     memset(tokenizer, 0, sizeof *tokenizer);
 }
 
-// The id of the token that is exactly `text`, or -1. An added token wins over an ordinary one, having the higher id.
-static inline int tokenizer_find(const Tokenizer *tokenizer, const char *text) {
-    size_t length = strlen(text);
-    for (int id = tokenizer->n_ids - 1; id >= 0; id--) {
-        const TokenText *token = &tokenizer->tokens[id];
-        if (token->bytes && (size_t)token->length == length && memcmp(token->bytes, text, length) == 0) return id;
-    }
-    return -1;
-}
-
 // ---------------------------------------------------------------------------------------------------------------------
 // Printing
 

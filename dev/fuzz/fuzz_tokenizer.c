@@ -9,7 +9,6 @@ static void fuzz(char *data, size_t bytes) {
     write_pieces(names, files, COUNT_OF(names));
 
     Tokenizer tokenizer = tokenizer_open(".");
-    REQUIRE(tokenizer_find(&tokenizer, "<|im_end|>") < tokenizer.n_ids);
     uint32_t stored[32];
     for (int i = 0; i < COUNT_OF(stored); i++) {
         stored[i] = (i < 24 ? i : MAX(tokenizer.n_ids + 25 - i, 0)) | (i % 8 < 4 ? TOKEN_IS_TARGET : 0);

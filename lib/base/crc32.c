@@ -32,19 +32,3 @@ uint32_t crc32_update(uint32_t crc, const void *data, size_t bytes) {
     for (; bytes > 0; bytes--, at++) crc = (crc >> 8) ^ table[0][(crc ^ *at) & 0xff];
     return ~crc;
 }
-
-static uint32_t multiply(uint32_t a, uint32_t b) {
-    uint32_t product = 0;
-    for (; a; a <<= 1, b = times_x(b)) {
-        if (a >> 31) product ^= b;
-    }
-    return product;
-}
-
-// Appending B multiplies A's remainder by x^(8 bytes_b).
-uint32_t crc32_concatenate(uint32_t crc_a, uint32_t crc_b, uint64_t bytes_b) {
-    for (uint32_t power = 1u << (31 - 8); bytes_b > 0; bytes_b >>= 1, power = multiply(power, power)) {
-        if (bytes_b & 1) crc_a = multiply(crc_a, power);
-    }
-    return crc_a ^ crc_b;
-}

@@ -1,11 +1,9 @@
 #include "lib/ranks/progress.h"
 
-#include <fcntl.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "lib/ranks/ranks.h"
@@ -21,41 +19,11 @@ static struct {
     bool in_place, is_drawn;
 } current;
 
-// 0 if there is none.
-static long parent_of(long process) {
-    char path[64], line[256];
-    snprintf(path, sizeof path, "/proc/%ld/status", process);
-    FILE *status = fopen(path, "r");
-    long parent = 0;
-    while (status && fgets(line, sizeof line, status)) {
-        if (strncmp(line, "PPid:", 5) == 0) parent = strtol(line + 5, NULL, 10);
-    }
-    if (status) fclose(status);
-    return parent;
-}
-
-// Open MPI gives every rank a pseudo-terminal, wherever its own output goes. It is the first ancestor with another one.
-static bool launcher_writes_to_terminal(void) {
-    struct stat own, other;
-    if (fstat(STDOUT_FILENO, &own) != 0) return false;
-    for (long process = getppid(); process > 0; process = parent_of(process)) {
-        char path[64];
-        snprintf(path, sizeof path, "/proc/%ld/fd/1", process);
-        if (stat(path, &other) != 0 || !S_ISCHR(other.st_mode)) return false;
-        if (other.st_rdev == own.st_rdev) continue;
-        int descriptor = open(path, O_WRONLY | O_NOCTTY | O_NONBLOCK);
-        if (descriptor < 0) return false;
-        bool is_terminal = isatty(descriptor);
-        close(descriptor);
-        return is_terminal;
-    }
-    return false;
-}
-
+// Open MPI gives every rank a pseudo-terminal, wherever its own output goes.
 bool output_is_terminal(void) {
     const char *terminal = getenv("TERM");
     if (!isatty(STDOUT_FILENO) || (terminal && strcmp(terminal, "dumb") == 0)) return false;
-    return !getenv("OMPI_COMM_WORLD_SIZE") || launcher_writes_to_terminal();
+    return !getenv("OMPI_COMM_WORLD_SIZE");
 }
 
 DurationText as_duration(double seconds) {

@@ -12,7 +12,7 @@ void progress_begin(const char *task, double total);  // `task` is a literal: "l
 void progress_add(double done);                       // does nothing outside a task
 void progress_end(void);                              // erases the bar
 
-// Whether a person sees standard output on a terminal, also through mpirun.
+// Whether a person sees standard output on a terminal. Under mpirun nobody can tell, and the answer is no.
 bool output_is_terminal(void);
 
 // "1:02:03"; valid to the end of the statement.

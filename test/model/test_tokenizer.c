@@ -35,7 +35,7 @@ static void tokens_print_as_text(void) {
     const int text[] = {0, 1, 2, 3, 4, 7, 8, 10}, odd[] = {3, 0, 5, 6, 9, 11, -1, 3};
     CHECK_PRINTS(tokenizer_print(out, &tokenizer, text, 8), "Hi there\n\u00e9a b<end \u00e9><think>");
     CHECK_PRINTS(tokenizer_print(out, &tokenizer, odd, 8), "\\xc3Hi\\x1b\\x00<id 9><id 11><id -1>\\xc3");
-    CHECK(tokenizer.n_ids == 11 && tokenizer_find(&tokenizer, "<think>") == 10 && tokenizer_find(&tokenizer, "H") < 0);
+    CHECK(tokenizer.n_ids == 11);
     tokenizer_free(&tokenizer);
 }
 
