@@ -1,9 +1,11 @@
-// A run that only sleeps, on GPUs at the PCI buses 1, 2, 3...: idle_run METRICS_FILE STEPS. It shows its progress
-// when METRICS_FILE is "-", and else prints the shortest time that metrics_step() took.
-#include <math.h>
+// A run that does nothing, on GPUs at the PCI buses 1, 2, 3...: idle_run METRICS_FILE STEPS. When METRICS_FILE is "-"
+// it shows its progress instead, by a clock of its own on which a step takes 1/8 s.
+#include <dlfcn.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "lib/ranks/progress.h"
@@ -11,16 +13,29 @@
 #include "lib/report/health.h"
 #include "lib/report/metrics.h"
 
-#define STEP_MICROSECONDS 100000
+static _Thread_local long eighths = -1;  // negative: the real clock
+
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): the C library uses reserved ones
+int clock_gettime(clockid_t clock, struct timespec *now) {
+    if (eighths < 0) return (int)syscall(SYS_clock_gettime, clock, now);
+    *now = (struct timespec){eighths / 8, eighths % 8 * 125000000};
+    return 0;
+}
 
 static void show_progress(int steps) {
+    eighths = 0;
     progress_begin("sleeping", steps);
-    for (int step = 0; step < steps; step++) {
-        usleep(STEP_MICROSECONDS);
-        progress_add(1);
-    }
+    while (eighths++ < steps) progress_add(1);
     progress_end();
+    eighths = -1;
     say("awake");
+}
+
+// A step lasts until mock_nvml.c is asked once more.
+static void wait_for_reading(void) {
+    void *library = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_NOLOAD);
+    atomic_int *readings = library ? dlsym(library, "mock_readings") : NULL;
+    for (int before = readings ? *readings : 0; before > 0 && *readings == before;) usleep(1000);
 }
 
 static void record_steps(const char *path, int steps) {
@@ -29,15 +44,11 @@ static void record_steps(const char *path, int steps) {
     health_start(bus_id);
     static Metrics metrics;
     metrics = metrics_open(path, 0, 0);
-    double shortest = INFINITY;
     for (int step = 1; step <= steps; step++) {
-        usleep(STEP_MICROSECONDS);
+        wait_for_reading();
         StepReport report = {.step = step, .n_steps = steps, .epoch = 1, .tokens = 1, .seconds = 1};
-        double start = seconds_now();
         metrics_step(&metrics, &report);
-        shortest = fmin(shortest, seconds_now() - start);
     }
-    say("%.6f", shortest);
 }
 
 int main(int argc, char **argv) {

@@ -1,8 +1,10 @@
 // Stands in for libnvidia-ml.so.1. The GPU at PCI bus N is described by the variable GPU_N:
 // "mhz throttle_bits corrected_errors corrected_errors_a_reading uncorrected_errors"; "mute" answers nothing.
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 enum { INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6 };
@@ -12,6 +14,8 @@ static struct {
     unsigned bus, values[N_VALUES];
     int status;
 } gpu;
+
+atomic_int mock_readings;
 
 int nvmlInit_v2(void) { return 0; }
 
@@ -30,7 +34,7 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char *bus_id, void **handle) {
 static int status_of(void *handle, int is_valid) { return handle == &gpu && is_valid ? gpu.status : INVALID_ARGUMENT; }
 
 int nvmlDeviceGetPowerUsage(void *handle, unsigned *milliwatts) {
-    usleep(50000);  // a step that waited for this would show it
+    if (mock_readings++ > 0 && syscall(SYS_gettid) == getpid()) fputs("a step waited for the sensors\n", stderr);
     *milliwatts = 1000 * (600 + gpu.bus);
     return status_of(handle, 1);
 }

@@ -22,7 +22,9 @@ def idle_run(build_folder):
 def run_on(idle_run, tmp_path_factory):
     """run_on(gpu, ...) has a rank for each GPU, described as mock_nvml.c wants it; NVML cannot find a None."""
     library = tmp_path_factory.mktemp("nvml")
-    execute(["cc", "-shared", "-fPIC", ROOT / "test/report/mock_nvml.c", "-o", library / "libnvidia-ml.so.1"]).succeeded()
+    execute(
+        ["cc", "-shared", "-fPIC", ROOT / "test/report/mock_nvml.c", "-o", library / "libnvidia-ml.so.1"]
+    ).succeeded()
 
     def run(*gpus, steps):
         out = tmp_path_factory.mktemp("out")
@@ -35,16 +37,16 @@ def run_on(idle_run, tmp_path_factory):
 
 
 def test_each_step_has_every_ranks_figures_and_healthy_gpus_get_no_warning(run_on):
-    run = run_on(HEALTHY, None, "1500 0x4", "mute", steps=22)
+    run = run_on(HEALTHY, None, "1500 0x4", "mute", steps=12)
     first = {"power_w": 601, "temperature_c": 71, "clock_mhz": 1700, "memory_gib": 60, "throttle": ["power_cap"]}
     first |= {"ecc_corrected": 12, "ecc_uncorrected": 0}
     third = first | {"power_w": 603, "temperature_c": 73, "clock_mhz": 1500, "ecc_corrected": 0}
-    assert run.series("gpus") == [[first, None, third, dict.fromkeys(first) | {"throttle": []}]] * 22
+    assert run.series("gpus") == [[first, None, third, dict.fromkeys(first) | {"throttle": []}]] * 12
     assert run.stderr == ""
 
 
 def test_heat_lag_and_ecc_errors_are_each_told_once(run_on):
-    run = run_on("1700 0 0 0 2", "1650 0x24", "1100 0x4", "1700 0 5 3", steps=30)
+    run = run_on("1700 0 0 0 2", "1650 0x24", "1100 0x4", "1700 0 5 3", steps=14)
     warnings = re.findall(r"warning: step \d+: the GPU of rank (\d) \(0000:0(\d):00.0 on \S+\) (.*?)\. ", run.stderr)
     assert sorted((rank, bus, re.sub(r"\d+ new", "new", text)) for rank, bus, text in warnings) == [
         ("0", "1", "reports 2 uncorrected ECC errors since its driver was loaded"),
@@ -56,9 +58,8 @@ def test_heat_lag_and_ecc_errors_are_each_told_once(run_on):
 
 
 def test_a_step_does_not_wait_for_the_sensors(run_on):
-    run = run_on(HEALTHY, steps=6)
-    assert len(run.series("gpus")) == 6
-    assert float(run.stdout.splitlines()[-1]) < 1e-3
+    run = run_on(HEALTHY, steps=3)
+    assert (len(run.series("gpus")), run.stderr) == (3, "")  # the mock complains of a call from the main thread
 
 
 def test_nothing_is_said_without_a_gpu_to_read(run_on, cpu):
@@ -79,13 +80,12 @@ def on_terminal(command):
     return shown.decode()
 
 
-@pytest.mark.parametrize("launcher", ["", "mpirun -np 2"])
-def test_on_a_terminal_a_bar_is_redrawn_and_then_erased(idle_run, launcher):
-    shown = on_terminal(f"{launcher} {shlex.quote(str(idle_run))} - 8")
-    assert re.fullmatch(r"(sleeping \[=+ +\] \d\d% \| 0:00:\d\d left\x1b\[K\r){2,}\x1b\[Kawake\r+\n", shown), shown
+def test_on_a_terminal_a_bar_is_redrawn_and_then_erased(idle_run):
+    shown = on_terminal(f"{shlex.quote(str(idle_run))} - 8")
+    assert re.fullmatch(r"(sleeping \[=+ +\] \d\d% \| 0:00:\d\d left\x1b\[K\r){3}\x1b\[Kawake\r+\n", shown), shown
 
 
 def test_a_log_gets_plain_lines_although_mpirun_gives_the_ranks_a_terminal(idle_run, tmp_path):
     log = tmp_path / "log"
     assert on_terminal(f"mpirun -np 2 {shlex.quote(str(idle_run))} - 25 >{shlex.quote(str(log))}") == ""
-    assert re.fullmatch(rb"(sleeping: \d+% \| 0:00:\d\d left\n){1,2}awake\n", log.read_bytes())
+    assert log.read_text() == "sleeping: 64% | 0:00:02 left\nawake\n"

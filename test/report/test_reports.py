@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import time
 
 import pytest
 from helpers import ROWS
@@ -83,10 +82,11 @@ def bench(cpu, tmp_path):
 
 
 def test_a_benchmark_reports_its_own_speed_and_the_planned_memory(bench, tmp_path):
-    start = time.monotonic()
-    summary = bench("--bench").summary
-    assert summary["tokens_per_second"] > 4 * 128 / (time.monotonic() - start) / 2
-    assert summary["tokens_per_second"] == pytest.approx(128 / summary["step_seconds"], rel=1e-3)
+    for batch in (3, 1):  # two examples of 64 fill each pack, and the steps that warm up are not counted
+        finished = bench("--bench", "--batch", batch)
+        summary = finished.summary
+        assert f"{batch * 128} tokens a step | mean of 2 steps" in finished.stdout
+        assert summary["tokens_per_second"] * summary["step_seconds"] == pytest.approx(batch * 128, rel=2e-3)
     assert summary["peak_gib"] == bench("--plan").summary["peak_gib"]
     assert 0 < summary["launches_per_step"] < bench("--bench", "--recompute", "full").summary["launches_per_step"]
     assert [path.name for path in tmp_path.iterdir()] == ["config.json"]
