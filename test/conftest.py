@@ -12,7 +12,7 @@ pytest.register_assert_rewrite("helpers")
 
 from helpers import SMALL, Trainer, build  # noqa: E402
 from make_tiny_model import make_model  # noqa: E402
-from trainer import ROOT  # noqa: E402
+from trainer import ROOT, execute  # noqa: E402
 
 # With several ranks on few cores, or on a busy machine, threads that spin while they wait cost minutes.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -64,3 +64,11 @@ def cpu(cpu_build):
 @pytest.fixture(scope="session")
 def cpu_bf16(cpu_build):
     return cpu_build("bf16")
+
+
+@pytest.fixture(scope="session")
+def disk(tmp_path_factory):
+    """disk(SETTING=value) is an environment with test/run/faults.c in it."""
+    library = tmp_path_factory.mktemp("shim") / "faults.so"
+    execute(["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", ROOT / "test/run/faults.c", "-ldl", "-o", library]).succeeded()
+    return lambda **settings: {"LD_PRELOAD": str(library), **{name: str(value) for name, value in settings.items()}}

@@ -20,43 +20,55 @@ FailureHandler set_failure_handler(FailureHandler handler) {
     return before;
 }
 
-static NO_RETURN void fail(int exit_status, const char *format, va_list arguments) {
-    char message[FAILURE_MESSAGE_BYTES];
-    vsnprintf(message, sizeof message, format, arguments);
-    failure_handler(exit_status, message);
+typedef struct {
+    jmp_buf jump;
+    Failure *failure;
+} Catcher;
+
+static _Thread_local Catcher *catcher;  // of this thread's innermost try_call()
+
+void fail_with(const Failure *failure) {
+    if (catcher) {
+        *catcher->failure = *failure;
+        longjmp(catcher->jump, 1);
+    }
+    failure_handler(failure->exit_status, failure->message);
     abort();
+}
+
+static NO_RETURN void fail(int exit_status, bool is_bad_content, const char *format, va_list arguments) {
+    Failure failure = {exit_status, is_bad_content, ""};
+    vsnprintf(failure.message, sizeof failure.message, format, arguments);
+    fail_with(&failure);
 }
 
 void fail_input(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    fail(EXIT_BAD_INPUT, format, arguments);
+    fail(EXIT_BAD_INPUT, true, format, arguments);
+}
+
+void fail_unreadable(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    fail(EXIT_BAD_INPUT, false, format, arguments);
 }
 
 void fail_run(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    fail(EXIT_RUN_FAILED, format, arguments);
+    fail(EXIT_RUN_FAILED, false, format, arguments);
 }
 
-static jmp_buf after_failure;
-static char *caught_message;
-
-static void catch_failure(int exit_status, const char *message) {
-    (void)exit_status;
-    snprintf(caught_message, FAILURE_MESSAGE_BYTES, "%s", message);
-    longjmp(after_failure, 1);
-}
-
-bool try_call(void (*function)(void *context), void *context, char message[FAILURE_MESSAGE_BYTES]) {
-    caught_message = message;
-    FailureHandler usual = set_failure_handler(catch_failure);
-    if (setjmp(after_failure) != 0) {
-        set_failure_handler(usual);
+bool try_call(void (*function)(void *context), void *context, Failure *failure) {
+    Catcher own = {.failure = failure}, *outer = catcher;
+    catcher = &own;
+    if (setjmp(own.jump) != 0) {
+        catcher = outer;
         return false;
     }
     function(context);
-    set_failure_handler(usual);
+    catcher = outer;
     return true;
 }
 

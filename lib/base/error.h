@@ -14,9 +14,19 @@ enum { EXIT_RUN_FAILED = 1, EXIT_BAD_INPUT = 2 };
 typedef void (*FailureHandler)(int exit_status, const char *message);
 FailureHandler set_failure_handler(FailureHandler handler);  // returns the one before
 
-// Runs `function`. If that fails, the run goes on: this returns false with the message, and what it held is leaked.
-#define FAILURE_MESSAGE_BYTES 4096
-bool try_call(void (*function)(void *context), void *context, char message[FAILURE_MESSAGE_BYTES]);
+// fail_input() where the system refused to read, as with EIO or EACCES. That says nothing of the file's contents.
+NO_RETURN void fail_unreadable(const char *format, ...) PRINTF_LIKE(1);
+
+typedef struct {
+    int exit_status;
+    bool is_bad_content;  // from fail_input(): another try would end the same way
+    char message[4096];
+} Failure;
+
+// Runs `function`, on any thread. If that fails, the run goes on: this returns false with the failure, and what the
+// function held is leaked. Calls may nest.
+bool try_call(void (*function)(void *context), void *context, Failure *failure);
+NO_RETURN void fail_with(const Failure *failure);
 
 void *reallocate(void *memory, size_t count, size_t size);  // never NULL; the new part is not zeroed
 char *format_text(const char *format, ...) PRINTF_LIKE(1);  // to be freed

@@ -22,13 +22,18 @@ static bool is_lfs_pointer(const File *file) {
     return memcmp(start, LFS_POINTER_START, sizeof start) == 0;
 }
 
+static bool means_absent(int error) {
+    return error == ENOENT || error == ENOTDIR || error == ENAMETOOLONG || error == ELOOP;
+}
+
 File file_open(const char *path) {
     struct stat status;
     int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);  // a pipe must be refused, not waited for
     if (descriptor < 0 || fstat(descriptor, &status) != 0) {
         int error = errno;
         if (error == ENOENT && path_exists(path)) fail_input("%s: this link leads to no file. Fetch it again.", path);
-        fail_input("%s: cannot open: %s.", path, strerror(error));
+        if (means_absent(error)) fail_input("%s: cannot open: %s.", path, strerror(error));
+        fail_unreadable("%s: cannot open: %s.", path, strerror(error));
     }
     if (!S_ISREG(status.st_mode)) {
         fail_input("%s: expected a file, found a %s.", path, S_ISDIR(status.st_mode) ? "folder" : "pipe or device");
@@ -55,7 +60,7 @@ void file_read(const File *file, void *out, size_t bytes, uint64_t offset) {
     for (size_t done = 0; done < bytes;) {
         ssize_t count = pread(file->descriptor, (char *)out + done, bytes - done, (off_t)(offset + done));
         if (count < 0 && errno == EINTR) continue;
-        if (count < 0) fail_input("%s: cannot read: %s.", file->path, strerror(errno));
+        if (count < 0) fail_unreadable("%s: cannot read: %s.", file->path, strerror(errno));
         if (count == 0) {
             fail_input("%s: expected at least %s bytes, found %s. The file is cut short.", file->path,
                        with_commas(offset + bytes).text, with_commas(lseek(file->descriptor, 0, SEEK_END)).text);
@@ -106,14 +111,20 @@ void write_whole_file(const char *path, const void *data, size_t bytes) {
     file_close(&file);
 }
 
+// What cannot be looked at must not pass for absent: a run would start afresh over it.
+static bool was_found(int result, const char *path) {
+    if (result != 0 && !means_absent(errno)) fail_unreadable("%s: cannot open: %s.", path, strerror(errno));
+    return result == 0;
+}
+
 bool path_exists(const char *path) {
     struct stat status;
-    return lstat(path, &status) == 0;
+    return was_found(lstat(path, &status), path);
 }
 
 bool is_directory(const char *path) {
     struct stat status;
-    return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
+    return was_found(stat(path, &status), path) && S_ISDIR(status.st_mode);
 }
 
 void make_directories(const char *path) {
@@ -130,8 +141,8 @@ void make_directories(const char *path) {
 static void make_folder(void *path) { make_directories(path); }
 
 void make_output_folder(const char *path) {
-    char fault[FAILURE_MESSAGE_BYTES];
-    if (!try_call(make_folder, (void *)path, fault)) fail_run("%s", fault);
+    Failure failure;
+    if (!try_call(make_folder, (void *)path, &failure)) fail_run("%s", failure.message);
 }
 
 void sync_directory(const char *path) {
@@ -182,7 +193,7 @@ static int in_byte_order(const struct dirent **a, const struct dirent **b) {
 Listing list_directory(const char *path) {
     struct dirent **entries = NULL;
     int count = scandir(path, &entries, is_child, in_byte_order);
-    if (count < 0) fail_input("%s: cannot list this folder: %s.", path, strerror(errno));
+    if (count < 0) fail_unreadable("%s: cannot list this folder: %s.", path, strerror(errno));
     Listing listing = {allocate(count, sizeof(char *)), count};
     for (int i = 0; i < count; i++) {
         listing.names[i] = format_text("%s", entries[i]->d_name);

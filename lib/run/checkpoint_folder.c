@@ -65,6 +65,7 @@ void checkpoints_save(const char *folder, const State *state, Progress progress,
 
 typedef struct {
     char *path;
+    int step;
     Checkpoint checkpoint;
     bool from_later_release;
 } Attempt;
@@ -73,38 +74,36 @@ static void open_and_verify(void *context) {
     Attempt *attempt = context;
     attempt->from_later_release = checkpoint_is_from_later_release(attempt->path);
     attempt->checkpoint = checkpoint_open(attempt->path);
+    int step = attempt->checkpoint.progress.step;
+    if (step != attempt->step) fail_input("%s holds step %d.", attempt->path, step);
     checkpoint_verify(&attempt->checkpoint, this_rank(), rank_count());
 }
 
 Checkpoint checkpoints_open_newest(const char *folder) {
     watch_activity("checking checkpoints");
     watch_expect_disk_waits();
-    char last_fault[FAILURE_MESSAGE_BYTES] = "";
+    Failure damage = {0};
     for (int step = INT_MAX;;) {
         if (this_rank() == 0) step = newest_before(folder, step);
         ranks_broadcast(&step, sizeof step, 0, GROUP_WORLD);
         if (step < 0) break;
 
-        Attempt attempt = {.path = path_of(folder, step, "")};
-        char fault[FAILURE_MESSAGE_BYTES] = "";
-        bool whole = try_call(open_and_verify, &attempt, fault);
-        if (attempt.from_later_release) fail_input("%s", fault);
-        if (whole && attempt.checkpoint.progress.step != step) {
-            whole = false;
-            snprintf(fault, sizeof fault, "%s holds step %d.", attempt.path, attempt.checkpoint.progress.step);
-        }
+        Attempt attempt = {.path = path_of(folder, step, ""), .step = step};
+        bool whole = try_call(open_and_verify, &attempt, &damage);
+        if (!whole && (attempt.from_later_release || !damage.is_bad_content)) fail_with(&damage);
         free(attempt.path);
         int witness = (int)ranks_minimum(whole ? rank_count() : this_rank());
         if (witness == rank_count()) return attempt.checkpoint;
 
         checkpoint_close(&attempt.checkpoint);
-        ranks_broadcast(fault, sizeof fault, witness, GROUP_WORLD);
-        if (this_rank() == 0 && newest_before(folder, step) >= 0) warn("%s Trying the checkpoint before it.", fault);
-        memcpy(last_fault, fault, sizeof fault);
+        ranks_broadcast(&damage, sizeof damage, witness, GROUP_WORLD);
+        if (this_rank() == 0 && newest_before(folder, step) >= 0) {
+            warn("%s Trying the checkpoint before it.", damage.message);
+        }
     }
-    if (*last_fault) {
-        fail_input("%s No checkpoint in %s is whole. To start afresh, pass --overwrite without --resume.", last_fault,
-                   folder);
+    if (damage.exit_status != 0) {
+        fail_input("%s No checkpoint in %s is whole. To start afresh, pass --overwrite without --resume.",
+                   damage.message, folder);
     }
     return (Checkpoint){0};
 }

@@ -9,7 +9,7 @@ BEGIN_C_LINKAGE
 void checkpoints_save(const char *folder, const State *state, Progress progress, const char *run_json, int keep);
 
 // Opens the newest checkpoint that passes every check, and reports newer ones that do not. Its `folder` is NULL if
-// there is no checkpoint at all; damaged ones only are an error.
+// there is no checkpoint at all; damaged ones only are an error, and so is one that the system refuses to read.
 Checkpoint checkpoints_open_newest(const char *folder);
 
 // Before a run goes on from `step`: removes what an interrupted save left, and sets damaged, later checkpoints aside.

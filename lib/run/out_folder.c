@@ -89,8 +89,8 @@ void out_folder_claim(const char *out, const char *model, const char *data) {
     char *path = format_text("%s/" LOCK_NAME, out);
     Holder holder = {{0}};
     if (this_rank() == 0) {
-        char fault[FAILURE_MESSAGE_BYTES];
-        if (!try_call(make_folder, (void *)out, fault)) fail_input("--out: %s", fault);
+        Failure failure;
+        if (!try_call(make_folder, (void *)out, &failure)) fail_input("--out: %s", failure.message);
         refuse_to_harm(out, "model", model);
         refuse_to_harm(out, "data", data);
         holder = lock(out, path);

@@ -62,8 +62,8 @@ static void refuse_to_replace(Comparison comparison) {
             "another --out.",
             options->out);
     }
-    char fault[FAILURE_MESSAGE_BYTES];
-    if (!try_call(compare_with_description, &comparison, fault) || !comparison.same) {
+    Failure failure;
+    if (!try_call(compare_with_description, &comparison, &failure) || !comparison.same) {
         fail_input(
             "--out: %s holds another run, and no checkpoint. Pass --overwrite to replace it, or choose another --out.",
             options->out);

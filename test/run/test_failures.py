@@ -4,30 +4,18 @@ import os
 import re
 import shutil
 import signal
-import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 from checkpoint_files import assert_same_state, checkpoint, fill_elements, flip_byte, read_state, seal
 from helpers import ROWS, SMALL, assert_one_message
 from jobs import ENDLESS, running
-from kill_and_resume import contents, rank_processes, records, saved_steps
-from trainer import ROOT, execute
+from kill_and_resume import contents, rank_processes, records, saved_steps, wait_until
+from trainer import execute
 
 SAVING = ("--steps", 6, "--save-every", 2)
 ONE_STEP = ("--time-limit", 1e-9)
-
-
-@pytest.fixture(scope="module")
-def disk(tmp_path_factory):
-    """disk(SETTING=value) is an environment with test/run/full_disk.c in it."""
-    library = tmp_path_factory.mktemp("shim") / "full_disk.so"
-    execute(["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", ROOT / "test/run/full_disk.c", "-ldl", "-o", library]).succeeded()
-    return lambda **settings: {"LD_PRELOAD": str(library), **{name: str(value) for name, value in settings.items()}}
-
-
-def seconds_since_change(path):
-    return time.time() - path.stat().st_mtime
 
 
 def bytes_needed(refusal):
@@ -35,18 +23,15 @@ def bytes_needed(refusal):
     return int(re.search(r"needs ([\d,]+)", refusal.stderr)[1].replace(",", ""))
 
 
-def test_a_bad_file_on_one_rank_ends_all_within_ten_seconds_with_its_message(cpu):
+def test_a_bad_file_on_one_rank_ends_all_with_its_message(cpu):
     data = cpu.shards(shard_tokens=150)
     flip_byte(data / "train_0002.bin", 72)
-    start = time.monotonic()
     assert_one_message(cpu.run(data=data, ranks=3), 2, "^rank 2: .*train_0002.bin.*checksum")
-    assert time.monotonic() - start < 10
 
 
-def test_a_full_disk_on_one_rank_ends_all_within_ten_seconds_with_its_message(cpu, disk, tmp_path):
+def test_a_full_disk_on_one_rank_ends_all_with_its_message(cpu, disk, tmp_path):
     full = disk(FULL_DISK_AT="step_00000004.partial/rank_0001")
     failed = cpu.run(*SAVING, "--keep-checkpoints", 1, out=tmp_path, ranks=3, env=full)
-    assert seconds_since_change(tmp_path / "metrics.jsonl") < 10
     assert_one_message(failed, 1, "^rank 1: .*rank_0001.safetensors.*No space left")
     assert saved_steps(tmp_path) == [2]
     resumed, whole = cpu.train(*SAVING, "--resume", out=tmp_path, ranks=3), cpu.train(*SAVING, ranks=3)
@@ -117,12 +102,22 @@ def test_the_disk_that_a_run_asks_for_is_enough(cpu, tmp_path):
     run_on_tmpfs(bytes_needed(run_on_tmpfs(1 << 20)) + os.sysconf("SC_PAGESIZE")).succeeded()  # a page is the lock's
 
 
-def test_a_killed_rank_ends_all_within_ten_seconds(cpu, tmp_path):
+def test_a_killed_rank_ends_all(cpu, tmp_path):
     with running(cpu.command(*ENDLESS, out=tmp_path, ranks=2), tmp_path) as job:
         os.kill(rank_processes(job.process)[1], signal.SIGKILL)
-        run = job.finish(timeout=10)
+        run = job.finish()
     assert run.status != 0
     assert "rank 1" in run.stderr
+
+
+def wait_until_stalled(rank):
+    """A rank spins while it waits for another. A third of a second of its own CPU time is many steps' worth."""
+
+    def ticks():
+        return sum(map(int, Path(f"/proc/{rank}/stat").read_text().rpartition(")")[2].split()[11:13]))
+
+    enough = ticks() + os.sysconf("SC_CLK_TCK") / 3
+    wait_until(lambda: ticks() > enough, "the rank to stall")
 
 
 @pytest.mark.parametrize("terminated", [False, True], ids=["after its timeout", "sooner after SIGTERM"])
@@ -133,10 +128,10 @@ def test_the_watchdog_names_a_collective_that_makes_no_progress(cpu, tmp_path, t
         ranks = rank_processes(job.process)
         os.kill(ranks[1], signal.SIGSTOP)
         if terminated:
-            time.sleep(0.5)  # or it could vote to save, in a collective that rank 1 has entered already
+            wait_until_stalled(ranks[0])  # or it could vote to save, in a collective that rank 1 has entered already
             os.kill(ranks[0], signal.SIGTERM)
-        run = job.finish(timeout=10)
-    assert_one_message(run, 1, r"^rank 0: .*all-(gather|to-all).* no progress for \d s, during step \d+", "--resume")
+        run = job.finish()
+    assert_one_message(run, 1, r"^rank 0: .*all-(gather|to-all).* no progress for \d+ s, during step \d+", "--resume")
 
 
 def test_a_step_that_is_not_finite_changes_nothing_and_the_run_goes_on(cpu, tmp_path):

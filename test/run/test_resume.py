@@ -161,6 +161,21 @@ def test_a_damaged_newest_checkpoint_is_reported_and_the_one_before_is_used(cpu,
     assert checkpoint(out, 15).with_suffix(".damaged").is_dir()
 
 
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ({"UNREADABLE_AT": "step_00000015/checkpoint.json"}, "Input/output error"),
+        ({"UNREADABLE_AT": "step_00000015/rank_0000"}, "Input/output error"),
+        ({"FORBIDDEN_AT": "/checkpoints"}, "Permission denied"),
+    ],
+)
+def test_a_checkpoint_that_cannot_be_read_for_now_stops_the_run(cpu, data, whole, disk, tmp_path, fault, message):
+    out = cut_back(whole, tmp_path / "out", 14, 15)
+    before = contents(out, "**/[!.]*")
+    assert_one_message(cpu.run(*TRAINING, "--resume", data=data, out=out, env=disk(**fault)), 2, message)
+    assert contents(out, "**/[!.]*") == before
+
+
 def test_damage_that_one_rank_finds_sends_all_back(cpu, tmp_path):
     whole = cpu.train("--steps", 3, *SAVE_ALL, ranks=3)
     out = cut_back(whole, tmp_path / "out", 1, 2)

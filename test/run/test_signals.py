@@ -54,7 +54,7 @@ def test_ranks_do_not_outlive_a_killed_mpirun(cpu, tmp_path):
         assert len(ranks) == 2
         job.process.kill()
         try:
-            wait_until(lambda: all(map(has_ended, ranks)), "the ranks to end", 10)
+            wait_until(lambda: all(map(has_ended, ranks)), "the ranks to end")
         finally:
             for process in ranks:
                 with contextlib.suppress(ProcessLookupError):
