@@ -160,7 +160,7 @@ $(BUILD)/commit: always
 
 # The shell leaves the ~ of `make install PREFIX=~/.local` as it is, unless it is bash.
 prefix = $(call quoted,$(DESTDIR)$(if $(filter ~%,$(firstword $(PREFIX))),$(subst ~,$(HOME),$(PREFIX)),$(PREFIX)))
-commands := download finetune report tokenize
+commands := download finetune report tokenize track
 installed_scripts := $(commands:%=scripts/%.sh) scripts/python.sh $(filter-out scripts/make_tiny_model.py, \
 	$(wildcard scripts/*.py scripts/*requirements.txt scripts/chatdata/*.py))
 

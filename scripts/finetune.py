@@ -15,11 +15,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import children
+import step_size
 from chatdata import cli
 from chatdata.containers import SUFFIXES, suffix_of
 from chatdata.download import NOT_NEEDED
-from chatdata.errors import InputError, RunError, exit_status
+from chatdata.errors import InputError, RunError, exit_status, printable
 from chatdata.hub import snapshot
+from run_log import read_flags
+from trackers import TRACKERS
 
 SCRIPTS = Path(__file__).resolve().parent
 ROOT = SCRIPTS.parent
@@ -31,6 +35,7 @@ TOKENIZER_FILES = ["config.json", "tokenizer*.json", "special_tokens_map.json", 
 NOT_IN_KEY = {"files", "val", "dataset", "model", "template", "out", "show", "dump", "workers"}
 NEED_NO_WEIGHTS = {"--plan", "--bench", "--show-pack"}
 NEED_ONE_PROCESS = {"--world", "--export-from"}
+TAKE_NO_STEPS_OF_DATA = {"--bench", "--export-from", "--self-check", "--eval-only"}
 
 # Open MPI 4 and 5 may run as root, as in a container, and neither count nor pin cores. The user's own values win.
 MPI_SETTINGS = {
@@ -44,7 +49,7 @@ MPI_SETTINGS = {
 
 
 def heading(text: str) -> None:
-    print(f"== {text}", flush=True)
+    print(printable(f"== {text}"), flush=True)
 
 
 def flag_name(word: str) -> str:
@@ -70,6 +75,7 @@ def make_parser() -> cli.Parser:
     add("--model-revision", metavar="REVISION", help="a commit, tag or branch on the hub (default: main)")
     add("--shards", type=Path, default=Path("data"), metavar="DIR", help="keeps the tokenized data (default: data)")
     add("--trainer", metavar="PROGRAM", help="a train_qwen that is built already")
+    add("--track", choices=list(TRACKERS), help="send the run to MLflow or Weights & Biases as it trains")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--ranks", type=cli.at_least(1), metavar="N", help="for mpirun (default: the GPUs; 1 on the CPU)")
     add("--launcher", type=shlex.split, metavar="COMMAND", help="instead of mpirun, such as 'srun --mpi=pmix'")
@@ -92,12 +98,15 @@ def split_flags(words: list[str]) -> tuple[list[str], list[str]]:
     return for_tokenizer, for_trainer
 
 
-def pack_capacity(trainer_flags: list[str]) -> list[str]:
-    """--tokens as tokenize.sh's --max-tokens, so that every example fits a pack."""
+def read_trainer_flags(words: list[str]) -> argparse.Namespace:
+    """The few that matter here. The trainer has checked them."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--tokens", type=float)
-    tokens = parser.parse_known_args(trainer_flags)[0].tokens
-    return ["--max-tokens", str(int(tokens))] if tokens else []
+    for name in ("--tokens", "--batch", "--world"):
+        parser.add_argument(name, type=lambda text: int(float(text)))
+    for name in ("--resume", "--overwrite"):
+        parser.add_argument(name, action="store_true")
+    parser.add_argument("--out", type=Path, default=Path("out"))
+    return parser.parse_known_args(words)[0]
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -112,7 +121,7 @@ def build() -> Path:
         record = program.resolve().with_name("variables")
         variables = record.read_text().strip() if record.exists() else ""
         settings = {"MAKEFLAGS": f"-- {variables}", "MAKELEVEL": "0"}
-        if subprocess.run(["make"], cwd=ROOT, env=os.environ | settings).returncode != 0:
+        if children.run(["make"], cwd=ROOT, env=os.environ | settings) != 0:
             raise RunError(f"the build failed. {SCRIPTS}/setup.sh installs what is lacking, except CUDA and NCCL.")
     return program.resolve()
 
@@ -145,6 +154,32 @@ def choose_launcher(flags: argparse.Namespace, version: str, trainer_flags: set[
     if launcher and not shutil.which(launcher[0]):
         raise InputError(f"found no {launcher[0]}, for `{shlex.join(launcher)}`. Install it, or pass --ranks 1.")
     return launcher
+
+
+def count_ranks(launcher: list[str]) -> int:
+    """A launcher that names no number starts Slurm's tasks, or presumably one rank a GPU."""
+    if named := re.search(r" (?:-n|--?np|--ntasks)[ =]?(\d+)", " ".join(launcher)):
+        return max(int(named[1]), 1)
+    return int(os.environ.get("SLURM_NTASKS") or count_gpus() or 1) if launcher else 1
+
+
+def step_flags(shards: Path, ranks: int, given: argparse.Namespace) -> list[str]:
+    """--tokens and --batch, where the user has not named them and the trainer's defaults will not do."""
+    if given.resume and any(given.out.glob("checkpoints/*/checkpoint.json")):
+        return []  # the trainer takes the checkpoint's
+    if given.resume and not given.overwrite and (given.out / "run.json").exists():
+        size = {name: value for name, value in read_flags(given.out).items() if name in ("tokens", "batch")}
+        reason = f"As in the run that {given.out} holds"
+    elif chosen := step_size.for_shards(shards, ranks, given.tokens, given.batch):
+        size = chosen._asdict()
+        reason = f"The data is small. For up to about {step_size.WANTED_STEPS} steps an epoch"
+    else:
+        return []
+    flags = [word for name in size if not getattr(given, name) for word in (f"--{name}", str(size[name]))]
+    if flags:
+        idle = f" (of {ranks} ranks, {ranks - size['batch']} will have no pack)" if size["batch"] < ranks else ""
+        heading(f"{reason}: {' '.join(flags)}{idle}")
+    return flags
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -207,7 +242,7 @@ def prepare_shards(model: Path, data: list[str], tokenizer_flags: list[str], par
             return folder
         heading(f"Tokenizing into {folder}")
         tokenize = [sys.executable, "-m", "chatdata", *arguments, f"--out={folder}"]
-        if status := subprocess.run(tokenize).returncode:
+        if status := children.run(tokenize):
             sys.exit(status if status > 0 else 1)
         record.truncate(0)
         record.write(list_shards(folder))
@@ -220,21 +255,32 @@ def finetune(arguments: list[str]) -> None:
     names = set(map(flag_name, for_trainer))
     program = flags.trainer or str(build())
     launcher = choose_launcher(flags, check_flags(program, for_trainer), names)
+    given = read_trainer_flags(for_trainer)
+    tracking = [str(SCRIPTS / "track.sh"), flags.track, str(given.out.absolute())] if flags.track else []
+    # This installs the tracker's client, if need be.
+    if tracking and (status := children.run([*tracking[:2], "--help"], stdout=subprocess.DEVNULL)):
+        sys.exit(status if status > 0 else 1)
 
     # The weights come last, so that a fault in the data shows before 50 GB have been fetched.
     model = fetch_model(flags.model, flags.model_revision, weights=False)
     shards = Path(flags.data[0])
     if not any(shards.glob("train_*.bin")):
-        shards = prepare_shards(model, flags.data, pack_capacity(for_trainer) + for_tokenizer, flags.shards)
+        must_fit = ["--max-tokens", str(given.tokens)] if given.tokens else []
+        shards = prepare_shards(model, flags.data, must_fit + for_tokenizer, flags.shards)
     elif for_tokenizer or len(flags.data) > 1:
         raise InputError(f"{shards} is tokenized already, and takes no {(for_tokenizer or flags.data[1:])[0]}")
+    if not names & TAKE_NO_STEPS_OF_DATA:
+        for_trainer += step_flags(shards, given.world or count_ranks(launcher), given)
     if not names & NEED_NO_WEIGHTS:
         model = fetch_model(flags.model, flags.model_revision, weights=True)
 
     command = [*launcher, program, "--model", str(model), "--data", str(shards), *for_trainer]
     heading(shlex.join(command))
+    env = MPI_SETTINGS | dict(os.environ)
+    if tracking:
+        sys.exit(children.run_tracked(command, env, tracking, given.out / "metrics.jsonl"))
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the launcher would inherit that
-    os.execvpe(command[0], command, MPI_SETTINGS | dict(os.environ))  # so signals reach the launcher itself
+    os.execvpe(command[0], command, env)  # so signals reach the launcher itself
 
 
 if __name__ == "__main__":

@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from chatdata.errors import InputError, exit_status
+from chatdata.errors import InputError, exit_status, printable
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
+from run_log import scalars_of
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-Record = dict[str, Any]
 Series = dict[int, float]  # by step
 
 STEP_PANELS = {
@@ -37,23 +37,8 @@ GPU_PANELS = {
     "clock_mhz": "GPU clock (MHz)",
     "memory_gib": "GPU memory (GiB)",
 }
-HEAT = {"sw_thermal", "hw_thermal"}
 SMOOTHED_POINTS = 100  # a much longer series is drawn as its means over this many stretches
 EVENTS_SUFFIX = ".train_qwen"
-
-
-def number(value: Any) -> float:
-    return math.nan if value is None else float(value)
-
-
-def step_scalars(record: Record) -> dict[str, float]:
-    """By TensorBoard's tags: "loss", or "power_w/rank_3"."""
-    scalars = {key: number(record[key]) for key in STEP_PANELS if key in record}
-    for rank, gpu in enumerate(record.get("gpus", [])):
-        if gpu:
-            scalars |= {f"{key}/rank_{rank}": number(value) for key, value in gpu.items() if key != "throttle"}
-            scalars[f"throttled_for_heat/rank_{rank}"] = float(not HEAT.isdisjoint(gpu["throttle"]))
-    return scalars
 
 
 @dataclass
@@ -79,7 +64,7 @@ class Run:
         for index in range(len(self.lines), len(lines)):
             try:
                 record = json.loads(lines[index])
-                step, scalars = int(record.get("step", 0)), step_scalars(record)
+                step, scalars = int(record.get("step", 0)), scalars_of(record)
             except (ValueError, TypeError, KeyError, AttributeError) as error:
                 raise InputError(f"{path}, line {index + 1}: not a record of train_qwen ({error})") from None
             for tag, value in scalars.items():
@@ -163,7 +148,7 @@ def draw(runs: list[Run]) -> Figure:
         elif key in ("lr", "tokens_per_second", "memory_gib"):
             axes.set_ylim(0, 1.08 * max(axes.dataLim.y1, 1e-30))
     handles = [Line2D([], [], color=f"C{colour}") for colour in range(len(runs))]
-    labels = [str(run.folder).replace("$", r"\$") for run in runs]
+    labels = [printable(str(run.folder)).replace("$", r"\$") for run in runs]
     figure.legend(handles, labels, loc="outside upper left", ncols=min(len(runs), 4), frameon=False)
     return figure
 
@@ -201,9 +186,10 @@ def report(flags: argparse.Namespace) -> None:
             changed = [run.update(events=not flags.no_events) for run in runs]
             if any(changed) or not drawn:
                 save(draw(runs), picture)
-                print(*map(summary, runs), f"drew {picture}", sep="\n", flush=True)
+                print(*map(printable, [*map(summary, runs), f"drew {picture}"]), sep="\n", flush=True)
             if not drawn and not flags.no_events:
-                print(f"TensorBoard's events are in {', '.join(f'{run.folder}/tensorboard' for run in runs)}")
+                folders = ", ".join(f"{run.folder}/tensorboard" for run in runs)
+                print(printable(f"TensorBoard's events are in {folders}"))
             drawn = True
             time.sleep(flags.watch or 0)
     finally:

@@ -4,10 +4,16 @@ import json
 import os
 import re
 import shutil
+import signal
 import sys
+import time
+from pathlib import Path
 
 import pytest
-from trainer import ROOT, Run, execute
+import step_size
+from finetune import count_ranks
+from helpers import SMALL
+from trainer import ROOT, Run, execute, random_rows, started
 
 CHATS = ROOT / "scripts/demo_chats/val.jsonl"
 AWKWARD = """it's "my" $file"""
@@ -84,6 +90,7 @@ def test_names_on_the_hub_are_found_in_its_cache(finetune, cpu, tmp_path):
         ([None, CHATS, "--data", "x"], "--data: the model and the data come first"),
         ([None, CHATS, "--launcher", "absent -n 2"], "found no absent"),
         ([None, ROOT / "Makefile"], "Makefile"),
+        ([None, CHATS, "--track", "paper"], "--track: invalid choice"),
     ],
 )
 def test_bad_input_gets_one_message(finetune, cpu, tmp_path, words, message):
@@ -115,3 +122,83 @@ def test_the_slurm_example_launches_through_srun_and_resumes(finetune, cpu, tmp_
     finetune(*words, start=[spooled]).succeeded()
     records = map(json.loads, (tmp_path / AWKWARD / "metrics.jsonl").read_text().splitlines())
     assert [record.get("step", "resumed") for record in records] == [1, "resumed", 2]
+
+
+def test_small_data_gets_many_steps_and_a_resumed_run_keeps_its_own(finetune, cpu, tmp_path):
+    data = cpu.shards(random_rows([100] * 600, SMALL.vocabulary))
+
+    def chosen(*flags):
+        stdout = finetune(cpu.model, data, *flags).succeeded().stdout
+        return "".join(re.findall(r"== The data is small.*: (.*)", stdout)), re.search(r"(\d+ steps.*?) \|", stdout)[1]
+
+    of_8 = ("--plan", "--world", 8)
+    assert chosen(*of_8) == ("--tokens 512 --batch 2 (of 8 ranks, 6 will have no pack)", "60 steps at --batch 2")
+    assert chosen(*of_8, "--batch", 8) == ("--tokens 512", "15 steps at --batch 8")
+    assert chosen(*of_8, "--tokens=128") == ("", "75 steps at --batch 8")
+    assert chosen(*of_8, "--tokens", 8192, "--batch", 8) == ("", "1 steps at --batch 8")
+
+    one_step = ("--resume", "--time-limit", 1e-9)
+    assert chosen(*one_step) == ("--tokens 1152 --batch 1", "55 steps at --batch 1")
+    assert chosen(*one_step, "--ranks", 2) == ("", "55 steps at --batch 1")
+    shutil.rmtree(tmp_path / "out/checkpoints")  # as if it had been killed before the first
+    assert chosen(*one_step, "--ranks", 2) == ("", "55 steps at --batch 1")
+
+
+@pytest.mark.parametrize(
+    ("data_tokens", "longest", "expected"),
+    [
+        (2_000, 90, (512, 1)),
+        (800_000, 1_500, (1920, 8)),
+        (800_000, 5_000, (5248, 3)),  # one long example
+        (3_300_000, 8_192, (8192, 8)),  # the defaults, from 50 steps on
+    ],
+)
+def test_a_pack_shrinks_down_to_the_longest_example_and_then_the_batch_does(data_tokens, longest, expected):
+    assert step_size.choose(data_tokens, longest, ranks=8, tokens=None, batch=None) == expected
+
+
+def test_a_pack_holds_the_longest_validation_example_too(cpu):
+    data = cpu.shards(val=random_rows([700], SMALL.vocabulary))
+    assert step_size.for_shards(data, ranks=1, tokens=None, batch=None) == (768, 1)
+
+
+def test_a_launchers_ranks_are_counted(monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "32")
+    launchers = ["", "mpirun -np 16 --hostfile h", "srun -n4", "srun --ntasks=6", "srun --ntasks-per-node 8"]
+    assert [count_ranks(launcher.split()) for launcher in launchers] == [1, 16, 4, 6, 32]
+
+
+def descendants(process):
+    children = Path(f"/proc/{process}/task/{process}/children").read_text().split()
+    return children + [below for child in children for below in descendants(child)]
+
+
+def is_alive(process):
+    try:
+        return "zombie" not in Path(f"/proc/{process}/status").read_text()
+    except OSError:
+        return False
+
+
+def test_sigterm_leaves_no_tokenizer_running(cpu, tmp_path):
+    (tmp_path / "chats.jsonl").write_text(CHATS.read_text() * 20_000)
+    command = [ROOT / "scripts/finetune.sh", cpu.model, "chats.jsonl", "--workers", 2, "--trainer", cpu.program]
+    with started(command, cwd=tmp_path, env={"PYTHON": sys.executable}) as process:
+        assert "Tokenizing" in process.stdout.readline()
+        while len(family := descendants(process.pid)) < 3:
+            assert process.poll() is None
+            time.sleep(0.05)
+        process.send_signal(signal.SIGTERM)
+        process.communicate()  # until the last of them has closed its output
+    assert not list(tmp_path.glob("data/*/train_*.bin"))  # so they did not just come to their end
+    while any(map(is_alive, family)):
+        time.sleep(0.05)
+
+
+def test_escape_codes_in_a_name_are_spelled_out(finetune, cpu, tmp_path):
+    name = "a\x1b[2Jb"
+    trained, refused = finetune(cpu.model, CHATS, "--shards", name, "--plan"), finetune(name, CHATS)
+    headings = "".join(line for line in trained.succeeded().stdout.splitlines() if line.startswith("=="))
+    for text in (headings, refused.stderr):
+        assert "\x1b" not in text
+        assert r"a\x1b[2Jb" in text

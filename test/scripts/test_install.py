@@ -71,7 +71,8 @@ def test_an_archive_installs_and_works_with_its_sources_gone(origin, tiny_model,
     assert "MPI" in mpi
     run_demo_job(programs / "train_qwen-finetune", tiny_model(), tmp_path)
     tokenize = [programs / "train_qwen-tokenize", "--model", tiny_model(), ROOT / "scripts/demo_chats/val.jsonl"]
-    for command in ([*tokenize, "--out", "shards"], [programs / "train_qwen-report", "out"]):
+    report, track = [programs / "train_qwen-report", "out"], [programs / "train_qwen-track", "mlflow", "--help"]
+    for command in ([*tokenize, "--out", "shards"], report, track):
         execute(command, cwd=tmp_path, env=OFFLINE).succeeded()
     assert list(tmp_path.glob("shards/train_*.bin"))
     assert (tmp_path / "out/report.png").exists()

@@ -81,3 +81,12 @@ def test_bad_input_is_named(tmp_path, capsys):
     (tmp_path / "metrics.jsonl").write_text(step_line(1) + "[1]\n")
     assert report.main([str(tmp_path)]) == 2
     assert "metrics.jsonl, line 2" in capsys.readouterr().err
+
+
+def test_escape_codes_in_a_name_are_spelled_out(tmp_path, capsys):
+    (folder := tmp_path / "a\x1b[2Jb").mkdir()
+    (folder / "metrics.jsonl").write_text(step_line(1))
+    assert report.main([str(folder)]) == 0
+    printed = capsys.readouterr().out
+    assert "\x1b" not in printed
+    assert printed.count(r"a\x1b[2Jb") == 3
