@@ -101,7 +101,8 @@ class Comparison:
         text += f"median {statistics.median(errors):.1e}, worst {max(errors):.1e}"
         if self.theirs:
             ratios = self.ratios().values()
-            text += f"; to transformers in bf16: median {statistics.median(ratios):.2f}x, worst {max(ratios):.2f}x"
+            text += f"; transformers in bf16: median {statistics.median(self.theirs.gradients.values()):.1e}"
+            text += f"; ours to theirs: median {statistics.median(ratios):.2f}x, worst {max(ratios):.2f}x"
         return text
 
 

@@ -1,5 +1,6 @@
 """Checks the CUDA build on this machine's GPU: the kernels, the model, determinism, resuming and NCCL.
 
+With --checkpoint and --chats it also runs the main job on those weights and chats, and checks its gradients.
 The parts run side by side, so the timings in their logs mean nothing: run kernel_check alone for those.
 """
 
@@ -29,12 +30,14 @@ from trainer import CheckFailed, Run
 SMALL_QWEN = replace(PRESETS["qwen3_5"], dtype="F32", ffn=144)
 FP8_QWEN = replace(PRESETS["qwen3_5"], hidden=512, ffn=1040)
 FP8_ERROR_RATIO = 1.25  # of the GPU's median gradient error to that of the CPU's emulation
+FP8_WORST_RATIO = 2.5  # of any one tensor's, to its own in the emulation or to the median, whichever is larger
 TRAINING = ("--steps", 4, "--lr", 1e-3, "--schedule", "constant", "--warmup", 0)
 # Another rank count rounds the bf16 gradients differently, and changes nothing else. On the CPU that moves the loss
 # by up to 2e-3 and the gradient norm by 3e-3, while the loss falls by 3.
 LOSS_LIMIT = 1e-2
 GRADIENT_NORM_LIMIT = 1e-2  # relative
 MIN_LOSS_FALL = 0.05
+REAL_JOB = ("--max-tokens", 512, "--overflow", "cut", "--val-share", 0.15, "--tokens", 2048, "--lr", 5e-5, "--ranks", 1)
 
 TRANSFORMERS_LOCK = threading.Lock()  # it loads modules and models through global state
 MPI_LAUNCHES = threading.Semaphore(2)  # a NCCL rank spins through its share of the GPU's time while it waits
@@ -145,9 +148,43 @@ def check_against_transformers(part: Part, spec: ModelSpec) -> str:
     model = make_model(part.work / "model", spec)
     with TRANSFORMERS_LOCK:
         import check_model  # here, so that the other parts need not wait for torch
+
+    return require_transformers_gradients(part, model, check_model.edge_rows(model, part.options.tokens))
+
+
+def check_real_gradients(part: Part) -> str:
+    model = part.options.checkpoint
+    rows = trainer.chat_pack(model, part.options.chats, part.options.tokens, part.work)
+    return require_transformers_gradients(part, model, rows)
+
+
+def check_real_job(part: Part) -> str:
+    """The user's one command. transformers then reads the export, and measures what it has learned."""
+    model, script = part.options.checkpoint, trainer.ROOT / "scripts/finetune.sh"
+    finished = part.run(script, model, part.options.chats, "--trainer", part.options.trainer, *REAL_JOB)
+    run = Run(**vars(finished), out=part.work / "out")
+    (shards,) = (part.work / "data").iterdir()
+    held_out = read_shards(shards, "val")
+    with TRANSFORMERS_LOCK:
         import reference
 
-    rows = check_model.edge_rows(model, part.options.tokens)
+        before, after = (
+            reference.mean_loss(reference.load_model(folder, device=reference.default_device()), held_out)
+            for folder in (model, run.out / "model")
+        )
+    reported = run.series("val_loss")[-1]
+    summary = f"{len(run.series('loss'))} steps; the loss on {len(held_out)} held-out chats goes from {before:.4f} to "
+    summary += f"{after:.4f} in transformers, and the trainer reports {reported:.4f}"
+    require(abs(reported - after) <= LOSS_LIMIT, f"the export is not the model that was trained: {summary}")
+    require(after < before - LOSS_LIMIT, f"the loss hardly falls: {summary}")
+    return summary
+
+
+def require_transformers_gradients(part: Part, model: Path, rows: Sequence[trainer.Row]) -> str:
+    with TRANSFORMERS_LOCK:
+        import check_model
+        import reference
+
     step = check_model.trainer_step([part.options.trainer], model, rows, part.work, timeout=part.seconds_left())
     part.log(step.run)
     require(step.is_bf16, "the trainer is not a bf16 build")
@@ -187,13 +224,22 @@ def check_fp8_error(part: Part, with_adapters: bool) -> str:
     cpu = ["env", "OMP_NUM_THREADS=4", part.options.build / "cpu-fp32/train_qwen"]
     exact = check_model.trainer_step(cpu, model, rows, part.work / "exact", *lora)
 
-    def median_error(launch: Sequence[object], name: str) -> float:
+    def errors(launch: Sequence[object], name: str) -> dict[str, float]:
         step = check_model.trainer_step(launch, model, rows, part.work / name, "--fp8", *lora)
-        return statistics.median(check_model.Errors.between(step, exact).gradients.values())
+        return check_model.Errors.between(step, exact).gradients
 
-    emulated, found = median_error(cpu, "emulated"), median_error([part.options.trainer], "gpu")
-    summary = f"median gradient error {found:.4f}, emulated {emulated:.4f}: {found / emulated:.3f}x"
-    require(emulated / FP8_ERROR_RATIO <= found <= emulated * FP8_ERROR_RATIO, summary)
+    return require_emulated_errors(errors([part.options.trainer], "gpu"), errors(cpu, "emulated"))
+
+
+def require_emulated_errors(found: dict[str, float], emulated: dict[str, float]) -> str:
+    """Each has an error for every gradient. One tensor's may be small by chance, so no limit is below the median's."""
+    median, expected = statistics.median(found.values()), statistics.median(emulated.values())
+    ratios = {name: error / max(emulated[name], expected) for name, error in found.items()}
+    worst = max(ratios, key=lambda name: ratios[name])
+    summary = f"median gradient error {median:.4f}, emulated {expected:.4f}: {median / expected:.3f}x; "
+    summary += f"worst {ratios[worst]:.2f}x, in {worst}"
+    require(expected / FP8_ERROR_RATIO <= median <= expected * FP8_ERROR_RATIO, summary)
+    require(ratios[worst] <= FP8_WORST_RATIO, summary)
     return summary
 
 
@@ -270,6 +316,11 @@ PARTS: dict[str, Callable[[Part], str]] = {
     "model-qwen3": partial(check_against_transformers, spec=PRESETS["qwen3"]),
     "model-llama": partial(check_against_transformers, spec=replace(PRESETS["llama"], tied=True)),
 }
+CHECKPOINT_PARTS: dict[str, Callable[[Part], str]] = {
+    "real-job": check_real_job,
+    "real-gradients": check_real_gradients,
+}
+ALL_PARTS = CHECKPOINT_PARTS | PARTS
 
 
 def run_part(name: str, options: argparse.Namespace) -> tuple[bool, str]:
@@ -277,7 +328,7 @@ def run_part(name: str, options: argparse.Namespace) -> tuple[bool, str]:
     with tempfile.TemporaryDirectory(prefix=f"{name}-") as work:
         part = Part(options, Path(work), options.logs / f"{name}.log")
         try:
-            passed, text = True, PARTS[name](part)
+            passed, text = True, ALL_PARTS[name](part)
         except CheckFailed as failure:
             passed, text = False, str(failure)
         except Exception:  # one part's crash must not cost the others their results
@@ -293,27 +344,40 @@ def parse_options() -> argparse.Namespace:
     def path(text: str) -> Path:
         return Path(text).resolve()
 
-    parser = argparse.ArgumentParser(prog="dev/gpu_check.sh", description=__doc__, epilog=f"parts: {' '.join(PARTS)}")
+    epilog = f"parts: {' '.join(ALL_PARTS)}"
+    parser = argparse.ArgumentParser(prog="dev/gpu_check.sh", description=__doc__, epilog=epilog)
     add = parser.add_argument
-    add("words", nargs="*", metavar="WORD", help="run only the parts whose names contain one of these")
+    add("words", nargs="*", metavar="WORD", help="run only the part of this name, or else those that contain it")
     add("--build", type=path, default=trainer.ROOT / "build", help="holds cuda-bf16/, cuda-bf16-portable/, cpu-fp32/")
     add("--trainer", type=path, help="default: BUILD/cuda-bf16/train_qwen")
     add("--logs", type=path, help="gets one file a part (default: BUILD/gpu-check)")
-    add("--chats", type=path, default=DEMO_CHATS, help="what the NCCL ranks train on (default: the demo's chats)")
+    add("--checkpoint", type=path, metavar="DIR", help="pretrained weights for the real-* parts; needs --chats")
+    add("--chats", type=path, help="what the real-* parts and the NCCL ranks train on (default: the demo's chats)")
     add("--tokens", type=int, default=1000, help="in the step that transformers checks (default: 1000)")
     add("--timeout", type=float, default=160, help="seconds for each part (default: 160)")
-    add("--jobs", type=int, default=len(PARTS), help="parts at once (default: all)")
+    add("--jobs", type=int, default=len(ALL_PARTS), help="parts at once (default: all)")
     options = parser.parse_intermixed_args()
     options.trainer = options.trainer or options.build / "cuda-bf16/train_qwen"
     options.logs = options.logs or options.build / "gpu-check"
-    options.parts = [name for name in PARTS if not options.words or any(word in name for word in options.words)]
+    available = ALL_PARTS if options.checkpoint else PARTS
+    chosen = set() if options.words else set(available)
     for word in options.words:
-        if not any(word in name for name in PARTS):
-            parser.error(f"no part's name contains {word}. --help lists them.")
+        if not (names := [word] if word in available else [name for name in available if word in name]):
+            advice = "The real-* parts need --checkpoint." if "real" in word else "--help lists them."
+            parser.error(f"no part's name contains {word}. {advice}")
+        chosen.update(names)
+    options.parts = [name for name in available if name in chosen]
+    if options.checkpoint and not (options.checkpoint / "config.json").is_file():
+        parser.error(f"--checkpoint: expected a model's folder, and {options.checkpoint} has no config.json.")
+    if options.checkpoint and not options.chats:
+        parser.error("--checkpoint needs --chats FILE (for make, CHATS=FILE), with a few hundred chats.")
+    options.chats = options.chats or DEMO_CHATS
+    if not options.chats.exists():
+        parser.error(f"--chats: {options.chats} does not exist.")
     if options.jobs < 1 or options.tokens < 2:
         parser.error("expected --jobs of 1 or more and --tokens of 2 or more.")
-    if any(name.startswith("model") for name in options.parts) and not importlib.util.find_spec("transformers"):
-        parser.error("the model parts need torch and transformers. Run scripts/setup.sh --dev.")
+    if any(name.startswith(("model", "real")) for name in chosen) and not importlib.util.find_spec("transformers"):
+        parser.error("the model-* and real-* parts need torch and transformers. Run scripts/setup.sh --dev.")
     return options
 
 

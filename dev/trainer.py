@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from chatdata.shards import NO_LOSS
+from chatdata.shards import NO_LOSS, read_shards
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -27,6 +27,8 @@ SETTINGS = {
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
 }
+
+CHAT_START_TOKENS = 384
 
 Row = dict[str, list[int]]  # input_ids and labels, as transformers takes them
 
@@ -162,3 +164,14 @@ def pack_capacity(rows: Sequence[Row]) -> int:
 def tokenize(model: Path, out: Path, *arguments: object) -> Path:
     execute([ROOT / "scripts/tokenize.sh", "--model", model, "--out", out, *arguments]).succeeded()
     return out
+
+
+def chat_pack(model: Path, chats: Path, tokens: int, work: Path) -> list[Row]:
+    """The starts of the file's first chats, as many as make `tokens` tokens. The last is cut to fit."""
+    limits = ("--max-tokens", min(tokens, CHAT_START_TOKENS), "--overflow", "cut", "--workers", 1)
+    pack: list[Row] = []
+    for row in read_shards(tokenize(model, work / "chats", *limits, chats)):
+        if (room := tokens - count_tokens(pack)) == 0:
+            break
+        pack.append({key: values[:room] for key, values in row.items()})
+    return pack
