@@ -1,13 +1,45 @@
 // Fine-tunes Qwen3.5, 3.6 and 3.8, and their attention-only relatives: the model and its training loop.
 //
-// It reads from top to bottom: the parameters, the memory, the blocks, a pass over one pack, a step, the run. The ops
-// are those of kernels/kernels.h, and the linker picks their CUDA or their CPU form. So this file is both C11 and
-// C++17, and a machine with no GPU tests the very code that eight of them run.
+// THE MODEL has GPT-2's shape, with no biases and no table of positions:
 //
-// T is a pack's rows, C the channels of the residual stream, F the MLP's hidden units, V the vocabulary.
+//     x = embedding[token]
+//     for each layer:   x += mixer(norm(x))         moves information between tokens
+//                       x += mlp(norm(x))           works on each token alone
+//     log_p = log softmax(norm(x) head^T)[next token]
+//
+//     norm(x) = x / sqrt(mean(x^2) + eps) * scale
+//
+// Every fourth mixer is attention. The others are Gated DeltaNet, a recurrent network whose cost for a token does not
+// grow with the text. Each block's formulas stand above its code.
+//
+// A PACK takes the place of a padded batch. Whole examples lie end to end in T rows, and positions count within each:
+//
+//     tokens          Hi   !    Yo   .  | Why  ?    So   .  | pad  pad
+//     position_ids    0    1    2    3  | 0    1    2    3  | 0    1
+//     targets         -    Yo   .    -  | -    So   .    -  | -    -       only the answers are taught
+//
+// Most ops work row by row, and need not know of this. Four look along the rows, and start afresh where the position is
+// 0: RoPE, attention, the convolution and the delta rule. So an example gets the result that it would get alone.
+//
+// WORDS, each with one meaning:
+//
+//     example    one conversation               pack       the rows of one pass: examples, end to end
+//     step       one update of the weights      pass       one trip of a pack through the model
+//     residual   x, above                       block      a mixer or an MLP, with the norm before it
+//     mixer      attention or Gated DeltaNet    the head   the matrix that makes logits. A mixer's heads are its parts
+//     product    a matrix multiplication        vector     a small fp32 parameter, such as a norm's scale
+//     rank       a process, with one GPU        unit       what is gathered whole: the embedding, a layer, the head
+//     share      one rank's slice of a unit     slot       the buffer that receives a unit
+//     shard      a file of tokens               d_x        the gradient of the loss with respect to x
+//
+// SHAPES, with the 27B's sizes: T rows in a pack (8,192), C channels in the residual (5,120), F in the MLP (17,408),
+// and V tokens in the vocabulary (248,320). A weight is (out, in), so a linear layer is y = x W^T.
+//
+// The file reads from top to bottom: parameters, activations, the blocks, a layer, the head, a pass, a step, the run.
+// The ops are those of kernels/kernels.h, and the linker picks their CUDA or their CPU form. So this file is both C11
+// and C++17, and a machine with no GPU tests the very code that eight of them run.
 #include <math.h>
 
-#include "kernels/linear.h"
 #include "kernels/scratch.h"
 #include "lib/base/signals.h"
 #include "lib/hf/config.h"
@@ -23,96 +55,90 @@
 #include "lib/run/run.h"
 #include "lib/run/run_data.h"
 #include "lib/run/self_check.h"
-
-// Fewer rows would be slow, as each chunk rewrites the head's whole gradient.
-#define HEAD_CHUNK_ROWS 4096
+#include "lib/state/activations.h"
+#include "lib/state/load.h"
+#include "lib/state/weights.h"
 
 // ---------------------------------------------------------------------------------------------------------------------
-// The model
+// What a model holds
 
-// What a layer's parameters are for. The first ones are products: the matrices that share an input are stacked into
-// one.
+// What a layer's parameters are for. Matrices that read the same input are stacked, so that one product serves them
+// all.
 // clang-format off
 typedef enum {
     BA, PROJECT, OUT, GATE_UP, DOWN, N_PRODUCTS,
-    MIXER_NORM = N_PRODUCTS, MLP_NORM, QUERY_NORM, KEY_NORM, CONVOLUTION, A_LOG, DT_BIAS, GATED_NORM, N_ROLES
+    MIXER_NORM = N_PRODUCTS, MLP_NORM, QUERY_NORM, KEY_NORM, GATED_NORM, CONVOLUTION, A_LOG, DT_BIAS, N_ROLES
 } Role;
 // clang-format on
 
-// What a layer's forward pass leaves for its backward pass. A buffer that the layer does not keep is shared with the
-// other layers, and is filled again when its turn comes.
+// What one layer computes. lay_out_layer() gives each its width and its lifetime.
 typedef struct {
-    floatX *input;          // (T, C) the residual stream before the mixer
-    floatX *middle;         // (T, C) and before the MLP
-    floatX *projected;      // the mixer's input after its large product: q, k, v and z, or q, gate, k and v
-    floatX *prepared;       // what the mixing reads: q, k and v after the convolution, or q and k after RoPE
-    Operand mixed;          // the output of the delta rule or of attention
-    Operand gate_up;        // (T, 2F), and later its gradient
-    Operand gate_up_saved;  // the same buffer, or with --fp8 a copy of half the size
-    floatX *ba;             // the delta rule's gates, before
-    float *beta, *g;        // and after their activations
-    void *delta_saved;
-    Operand gated;                       // `mixed` after its norm. It lies in Scratch, and only its maximum is kept
-    float *log_sums;                     // of attention's softmax
-    floatX *adapter_hidden[N_PRODUCTS];  // see Adapter
+    Tensor input, middle;           // the residual before the mixer, and before the MLP
+    Tensor projected, d_projected;  // the mixer's first product: q, k, v and z, or q, gate, k and v
+    Tensor prepared, d_prepared;    // q, k and v after the convolution, or q and k after RoPE
+    Tensor mixed, d_mixed;          // the output of the delta rule or of attention
+    Tensor gate_up, d_gate_up;      // the MLP's first product
+    Tensor hidden;                  // silu(gate) * up
+
+    Tensor ba, d_ba;      // Gated DeltaNet: the logits of its two gates,
+    float *beta, *g;      // the gates,
+    float *d_b, *d_g;     // their gradients,
+    Tensor gated;         // `mixed` after its norm,
+    void *states;         // and the state S at every 64th row, from which the backward op works
+    float *log_sums;      // attention: the logarithm of each softmax's denominator
+    void *mixer_scratch;  // within one op
+
+    Tensor adapter_hidden[N_PRODUCTS], adapter_d_hidden[N_PRODUCTS];  // see Adapter
 } Activations;
+
+// What the layers hand to one another, and what the head computes.
+typedef struct {
+    Tensor normed;      // a block's input
+    Tensor branch;      // a block's output, not yet added to the residual. Backward, the gradient of `normed`
+    Tensor d_residual;  // each block adds to it on the way down
+    Tensor middle;      // for the layers that do not keep their own
+
+    Tensor last_residual;  // after the last layer
+    Tensor selected;       // its rows that have a target, normed
+    floatX *logits;        // (HEAD_CHUNK_ROWS, V)
+} Common;
 
 typedef struct {
     bool is_attention;
     int unit;
     int first[N_ROLES], count[N_ROLES];  // its parameters in the table
-    Keep keep;
-    Activations saved;
+    Activations activations;
+    ActivationTable memory;
 } Layer;
 
-// Buffers that no layer needs once it has run.
-typedef struct {
-    Operand normed;      // (T, C) the input of a block's first product
-    floatX *branch;      // (T, C) a block's output, not yet added to the stream; backward, the gradient of `normed`
-    Operand d_residual;  // (T, C)
-
-    Operand hidden;  // (T, F)
-    floatX *gated;   // the delta rule's output after its norm
-    Operand d_projected;
-    floatX *d_mixed, *d_prepared, *d_ba;
-    float *d_b, *d_g, *attention_scratch;
-    void *delta_scratch;
-    floatX *adapter_d_hidden[N_PRODUCTS];
-    LinearScratch linear;
-
-    floatX *final_sum;  // (T, C) the stream after the last layer
-    floatX *selected;   // (T, C) its supervised rows, normed
-    Operand logits;     // (HEAD_CHUNK_ROWS, V)
-} Scratch;
-
-// The pack that is being run, on the device. dataloader.h describes the arrays.
+// The pack that is being run, on the device. dataloader.h describes the indices.
 typedef struct {
     PackLayout layout;
     void *layout_memory;
     int *tokens, *rows_by_token, *row_of_target, *head_targets, *target_of_row;
     int head_rows;
+    float *log_p, *target_weights;  // (head_rows) of each target, and what it counts for in the loss
 } DevicePack;
 
 typedef struct {
     Config config;
-    bool fp8;
-    ParameterTable table;
+    Format format;  // of the layers' large products
+    Weights weights;
     Layer layers[MAX_LAYERS];
-    int embedding, final_norm, head;  // in the table; a tied head is the embedding
-    Adapters adapters;
+    int embedding, final_norm, head;  // in the table of parameters; a tied head is the embedding
 
-    Arena arena;
-    Shards shards, adapter_shards;
-    Shards *trained;  // one of those two
-    Scratch scratch;
-    float *rope;
-    double *loss_sum;
+    Arena arena;  // all device memory
+    Common common;
+    ActivationTable common_memory;
+    float *rope;        // (T, rotary size) cosines and sines, by position
+    double *log_p_sum;  // over this rank's packs
     Pack host_pack;
     DevicePack pack;
 } Model;
 
 // ---------------------------------------------------------------------------------------------------------------------
-// Parameters
+// Parameters. One table names them all, as the checkpoint does. Loading, sharding, the optimizer and the export walk
+// that table, and know nothing else about the model.
 
 static void declare_layer(Model *model, int l) {
     const Config *c = &model->config;
@@ -120,280 +146,260 @@ static void declare_layer(Model *model, int l) {
     const int qkv = delta_qkv_width(c->delta), values = delta_value_width(c->delta), gates = c->delta.value_heads;
     const int queries = attention_key_column(c->attention), keys = c->attention.kv_heads * head_size;
     const bool attention = c->is_attention[l], delta = !attention;
+    const Storage matrix = STORED_IN_UNIT, vector = STORED_AS_VECTOR;
     const struct {
         Role role;
         bool present;
+        Storage storage;
         const char *name;
         int shape[MAX_PARAMETER_DIMS];
     } rows[] = {
-        {MIXER_NORM, true, "input_layernorm.weight", {C}},
-        {BA, delta, "linear_attn.in_proj_b.weight", {gates, C}},
-        {BA, delta, "linear_attn.in_proj_a.weight", {gates, C}},
-        {PROJECT, delta, "linear_attn.in_proj_qkv.weight", {qkv, C}},
-        {PROJECT, delta, "linear_attn.in_proj_z.weight", {values, C}},
-        {CONVOLUTION, delta, "linear_attn.conv1d.weight", {qkv, 1, CONVOLUTION_WIDTH}},
-        {A_LOG, delta, "linear_attn.A_log", {gates}},
-        {DT_BIAS, delta, "linear_attn.dt_bias", {gates}},
-        {GATED_NORM, delta, "linear_attn.norm.weight", {c->delta.head_size}},
-        {OUT, delta, "linear_attn.out_proj.weight", {C, values}},
-        {PROJECT, attention, "self_attn.q_proj.weight", {queries, C}},
-        {PROJECT, attention, "self_attn.k_proj.weight", {keys, C}},
-        {PROJECT, attention, "self_attn.v_proj.weight", {keys, C}},
-        {QUERY_NORM, attention && c->has_qk_norms, "self_attn.q_norm.weight", {head_size}},
-        {KEY_NORM, attention && c->has_qk_norms, "self_attn.k_norm.weight", {head_size}},
-        {OUT, attention, "self_attn.o_proj.weight", {C, attention_out_width(c->attention)}},
-        {MLP_NORM, true, "post_attention_layernorm.weight", {C}},
-        {GATE_UP, true, "mlp.gate_proj.weight", {F, C}},
-        {GATE_UP, true, "mlp.up_proj.weight", {F, C}},
-        {DOWN, true, "mlp.down_proj.weight", {C, F}},
+        {MIXER_NORM, true, vector, "input_layernorm.weight", {C}},
+        {BA, delta, matrix, "linear_attn.in_proj_b.weight", {gates, C}},
+        {BA, delta, matrix, "linear_attn.in_proj_a.weight", {gates, C}},
+        {PROJECT, delta, matrix, "linear_attn.in_proj_qkv.weight", {qkv, C}},
+        {PROJECT, delta, matrix, "linear_attn.in_proj_z.weight", {values, C}},
+        {CONVOLUTION, delta, vector, "linear_attn.conv1d.weight", {qkv, 1, CONVOLUTION_WIDTH}},
+        {A_LOG, delta, vector, "linear_attn.A_log", {gates}},
+        {DT_BIAS, delta, vector, "linear_attn.dt_bias", {gates}},
+        {GATED_NORM, delta, vector, "linear_attn.norm.weight", {c->delta.head_size}},
+        {OUT, delta, matrix, "linear_attn.out_proj.weight", {C, values}},
+        {PROJECT, attention, matrix, "self_attn.q_proj.weight", {queries, C}},
+        {PROJECT, attention, matrix, "self_attn.k_proj.weight", {keys, C}},
+        {PROJECT, attention, matrix, "self_attn.v_proj.weight", {keys, C}},
+        {QUERY_NORM, attention && c->has_qk_norms, vector, "self_attn.q_norm.weight", {head_size}},
+        {KEY_NORM, attention && c->has_qk_norms, vector, "self_attn.k_norm.weight", {head_size}},
+        {OUT, attention, matrix, "self_attn.o_proj.weight", {C, attention_out_width(c->attention)}},
+        {MLP_NORM, true, vector, "post_attention_layernorm.weight", {C}},
+        {GATE_UP, true, matrix, "mlp.gate_proj.weight", {F, C}},
+        {GATE_UP, true, matrix, "mlp.up_proj.weight", {F, C}},
+        {DOWN, true, matrix, "mlp.down_proj.weight", {C, F}},
     };
 
     char name[32], prefix[32];
     snprintf(name, sizeof name, "layer %d", l);
     snprintf(prefix, sizeof prefix, "layers.%d.", l);
-    ParameterTable *table = &model->table;
+    ParameterTable *table = &model->weights.table;
     Layer *layer = &model->layers[l];
     layer->is_attention = attention;
-    layer->unit = table_add_unit(table, name, (c->n_layers - l) % 2);  // the last layer's slot is not the head's
+    // Neighbours take turns in the two slots, so that one arrives while the other computes. The head has slot 0.
+    layer->unit = table_add_unit(table, name, (c->n_layers - l) % 2);
     for (int i = 0; i < COUNT_OF(rows); i++) {
         if (!rows[i].present) continue;
         Role role = rows[i].role;
-        int p = table_add_parameter(table, prefix, rows[i].name, rows[i].shape);
+        int p = table_add_parameter(table, prefix, rows[i].name, rows[i].storage, rows[i].shape);
         if (layer->count[role]++ == 0) layer->first[role] = p;
         table->parameters[p].is_adaptable = role < N_PRODUCTS;
-        // The gates are too sensitive for FP8, and their product is too small to gain from it.
-        if (model->fp8 && role < N_PRODUCTS && role != BA) table_use_fp8(table, layer->count[role] > 1);
+        // The gates are too sensitive for 8 bits, and their product is too small to gain from it.
+        if (model->format != FORMAT_FLOATX && role < N_PRODUCTS && role != BA) {
+            table_use_fp8(table, layer->count[role] > 1);
+        }
     }
 }
 
 // The embedding and the head are the largest units. They share slot 0, so that slot 1 need only hold a layer.
-static void model_declare(Model *model, Config config, bool fp8) {
-    if (fp8) config_check_fp8(&config);
+static void model_declare(Model *model, Config config, const Options *options) {
+    if (options->fp8) config_check_fp8(&config);
     model->config = config;
-    model->fp8 = fp8;
-    ParameterTable *table = &model->table;
+    model->format = options->fp8 ? FORMAT_E4M3 : FORMAT_FLOATX;
+    ParameterTable *table = &model->weights.table;
     const int vocabulary_shape[MAX_PARAMETER_DIMS] = {config.vocabulary, config.channels};
     const int norm_shape[MAX_PARAMETER_DIMS] = {config.channels};
 
     int embedding_unit = table_add_unit(table, "the embedding", 0);
-    model->embedding = table_add_parameter(table, "", "embed_tokens.weight", vocabulary_shape);
+    model->embedding = table_add_parameter(table, "", "embed_tokens.weight", STORED_IN_UNIT, vocabulary_shape);
     for (int l = 0; l < config.n_layers; l++) declare_layer(model, l);
-    model->final_norm = table_add_parameter(table, "", "norm.weight", norm_shape);
+    model->final_norm = table_add_parameter(table, "", "norm.weight", STORED_AS_VECTOR, norm_shape);
     if (config.tied) {
         model->head = model->embedding;
         table->parameters[model->embedding].alias = "lm_head.weight";
         table->units[embedding_unit].uses = 2;
     } else {
         table_add_unit(table, "the head", 0);
-        model->head = table_add_parameter(table, "", "lm_head.weight", vocabulary_shape);
+        model->head = table_add_parameter(table, "", "lm_head.weight", STORED_IN_UNIT, vocabulary_shape);
     }
 }
 
-// Either every weight is trained, or the adapters alone.
-static void model_choose_trained(Model *model, const Options *options) {
-    adapters_declare(&model->adapters, &model->table, options);
-    model->trained = model->table.frozen ? &model->adapter_shards : &model->shards;
-}
-
-static int unit_of(const Model *model, int parameter) { return model->table.parameters[parameter].unit; }
-
-// A unit while it is gathered. Gradients are NULL in the forward pass, and for what is frozen.
-typedef struct {
-    UnitWeights weights;
-    floatX *gradient;
-    floatX *adapters, *adapter_gradient;
-} UnitView;
-
-// `count` matrices from `first` on, stacked.
-static Linear linear_of(const Model *model, UnitView view, int first, int count) {
-    const Parameter *matrix = &model->table.parameters[first];
-    Adapter adapter = adapters_join(&model->adapters, first, count, view.adapters, view.adapter_gradient);
-    Linear linear = {shard_operand(&model->shards, view.weights, matrix),
-                     NULL,
-                     adapter,
-                     0,
-                     (int)matrix->shape[1],
-                     &model->scratch.linear};
-    if (view.gradient) linear.gradient = view.gradient + matrix->offset;
-    for (int i = 0; i < count; i++) linear.out += (int)matrix[i].shape[0];
-    return linear;
-}
-
-// A small fp32 tensor with its gradient. Norms use all of the struct.
-static Norm vector_of(const Model *model, int parameter) {
-    const Vectors *vectors = &model->shards.state.vectors;
-    size_t offset = model->table.parameters[parameter].offset;
-    Norm vector = {vectors->weight + offset, vectors->gradient ? vectors->gradient + offset : NULL,
-                   model->config.norm_offset, model->config.norm_eps};
-    return vector;
-}
-
-// By role. What the layer lacks is zeros.
-typedef struct {
-    Linear linear[N_PRODUCTS];
-    Norm vector[N_ROLES];
-} LayerWeights;
-
-static LayerWeights layer_weights(const Model *model, const Layer *layer, UnitView view) {
-    LayerWeights w;
-    memset(&w, 0, sizeof w);
-    for (int role = 0; role < N_PRODUCTS; role++) {
-        if (layer->count[role] > 0) w.linear[role] = linear_of(model, view, layer->first[role], layer->count[role]);
-        w.linear[role].adapter.hidden = layer->saved.adapter_hidden[role];
-        w.linear[role].adapter.d_hidden = model->scratch.adapter_d_hidden[role];
-    }
-    for (int role = N_PRODUCTS; role < N_ROLES; role++) {
-        if (layer->count[role] > 0) w.vector[role] = vector_of(model, layer->first[role]);
-    }
-    w.vector[GATED_NORM].offset = 0;  // the one norm whose scale is w in every family
-    return w;
-}
+static int unit_of(const Model *model, int parameter) { return model->weights.table.parameters[parameter].unit; }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// Memory. The planner calls lay_out_model() with a counting arena until it has found how much the layers can keep.
+// Activations. The backward pass needs much of what the forward pass computed, and all of it would not fit: a layer of
+// the 27B makes 1.7 GB. So each layer keeps some, and computes the rest again just before its backward pass. The
+// cheaper a byte is to compute again, the later it is kept. Keep, in activations.h, has the levels.
+//
+// The tables below give each tensor's width and, for each of its forms, the phases in which it is live. The copies by
+// rows and by columns exist only for products in 8 bits: see Tensor. The planner runs these functions with an arena
+// that only counts, until it has found how much the layers can keep.
 
-// The input of a large product. If that runs in FP8, the op that fills it has to leave its maximum too.
-static Operand take_maximum(const Model *model, Arena *arena, Part part, floatX *data) {
-    Operand taken = operand(data);
-    if (model->fp8) taken.maximum = arena_take_floats(arena, part, 1);
-    return taken;
-}
+// Logits are V wide, so the head makes them for this many rows at a time. Fewer would be slow: each chunk rewrites the
+// head's whole gradient.
+#define HEAD_CHUNK_ROWS 4096
 
-static Operand take_operand(const Model *model, Arena *arena, Part part, size_t elements) {
-    return take_maximum(model, arena, part, arena_take_floatx(arena, part, elements));
-}
-
-// The buffers that one level keeps beyond the level below it.
-static void take_activations(const Model *model, Layer *layer, Arena *arena, const Sizing *sizing, Keep level) {
+static void lay_out_common(Model *model, Arena *arena, size_t T) {
     const Config *c = &model->config;
-    const size_t T = sizing->rows;
-    const Part part = level <= layer->keep ? PART_KEPT : PART_SCRATCH;
-    Activations *a = &layer->saved;
-    if (level == KEEP_MIXER && layer->is_attention) {
-        a->projected = arena_take_floatx(arena, part, T * attention_projected_width(c->attention));
-        a->mixed = take_operand(model, arena, part, T * attention_out_width(c->attention));
-        a->log_sums = arena_take_floats(arena, part, T * c->attention.heads);
-    } else if (level == KEEP_MIXER) {
-        a->projected = arena_take_floatx(arena, part, T * delta_qkvz_width(c->delta));
-        a->ba = arena_take_floatx(arena, part, T * 2 * c->delta.value_heads);
-    } else if (level == KEEP_PRODUCTS && model->fp8) {
-        a->gate_up_saved = operand((floatX *)arena_take(arena, part, T * 2 * c->ffn));
-        a->gate_up_saved.format = FORMAT_E4M3_BLOCKS;
-        a->gate_up_saved.scale = arena_take_floats(arena, part, T * 2 * CEIL_DIV(c->ffn, E4M3_BLOCK));
-    } else if (level == KEEP_PRODUCTS) {
-        a->gate_up = a->gate_up_saved = operand(arena_take_floatx(arena, part, T * 2 * c->ffn));
-    } else if (layer->is_attention) {
-        a->prepared = arena_take_floatx(arena, part, T * attention_qk_width(c->attention));
-    } else {
-        a->prepared = arena_take_floatx(arena, part, T * delta_qkv_width(c->delta));
-        a->mixed = operand(arena_take_floatx(arena, part, T * delta_value_width(c->delta)));
-        a->beta = arena_take_floats(arena, part, T * c->delta.value_heads);
-        a->g = arena_take_floats(arena, part, T * c->delta.value_heads);
-        a->delta_saved = arena_take(arena, part, delta_rule_saved_bytes(c->delta, sizing->tiles));
-    }
-}
+    const int C = c->channels;
+    Common *s = &model->common;
+    // clang-format off
+    const TensorRow tensors[] = {
+        // tensor           width  plain    by rows      by columns   kept from
+        {&s->normed,        C,     ALWAYS,  IN_FORWARD,  IN_BACKWARD, NEVER_KEPT},
+        {&s->branch,        C,     ALWAYS,  0,           0,           NEVER_KEPT},
+        {&s->d_residual,    C,     ALWAYS,  IN_BACKWARD, IN_BACKWARD, NEVER_KEPT},
+        {&s->middle,        C,     ALWAYS,  0,           0,           NEVER_KEPT},
+        {&s->last_residual, C,     IN_HEAD, 0,           0,           NEVER_KEPT},
+        {&s->selected,      C,     IN_HEAD, 0,           0,           NEVER_KEPT},
+    };
+    // clang-format on
 
-// Scratch that either the MLP or the mixer uses, and then what their products use.
-static void take_layer_scratch(Model *model, Arena *arena, const Sizing *sizing, Operand *gate_up) {
-    const Config *c = &model->config;
-    const size_t T = sizing->rows, gates = T * c->delta.value_heads;
+    // Every product has C on one side. This is the most that it has on the other.
     const size_t projected = MAX(delta_qkvz_width(c->delta), attention_projected_width(c->attention));
-    const size_t prepared = MAX(delta_qkv_width(c->delta), attention_qk_width(c->attention));
-    const size_t mixed = MAX(delta_value_width(c->delta), attention_out_width(c->attention));
-    Scratch *s = &model->scratch;
+    const size_t widest = MAX(MAX(2 * (size_t)c->ffn, projected), (size_t)C), floatx = arena->floatx_bytes;
+    const size_t adapter_width = (size_t)MAX_ADAPTER_BLOCKS * model->weights.adapters.rank;
+    const BufferRow buffers[] = {
+        {&model->weights.block_diagonal, widest * adapter_width * floatx, IN_LAYER, NEVER_KEPT},
+        {&model->weights.by_columns, model->format == FORMAT_FLOATX ? 0 : widest * C, IN_BACKWARD, NEVER_KEPT},
+        {(void **)&s->logits, MIN(T, HEAD_CHUNK_ROWS) * c->vocabulary * floatx, IN_HEAD, NEVER_KEPT},
+    };
+    activations_begin_common(&model->common_memory, arena, (int)T, model->format, !weights_are_frozen(&model->weights));
+    activations_add_tensors(&model->common_memory, tensors, COUNT_OF(tensors));
+    activations_add_buffers(&model->common_memory, buffers, COUNT_OF(buffers));
+}
 
-    size_t mlp_or_mixer = arena_mark(arena, PART_SCRATCH);
-    s->hidden = take_operand(model, arena, PART_SCRATCH, T * c->ffn);
-    if (model->fp8) *gate_up = take_operand(model, arena, PART_SCRATCH, T * 2 * c->ffn);
-    size_t end_of_mlp = arena_mark(arena, PART_SCRATCH);
-    arena_move_to(arena, PART_SCRATCH, mlp_or_mixer);
-    s->gated = arena_take_floatx(arena, PART_SCRATCH, T * delta_value_width(c->delta));
-    s->d_projected = take_operand(model, arena, PART_SCRATCH, T * projected);
-    s->d_prepared = arena_take_floatx(arena, PART_SCRATCH, T * prepared);
-    s->d_mixed = arena_take_floatx(arena, PART_SCRATCH, T * mixed);
-    s->d_ba = arena_take_floatx(arena, PART_SCRATCH, 2 * gates);
-    s->d_b = arena_take_floats(arena, PART_SCRATCH, gates);
-    s->d_g = arena_take_floats(arena, PART_SCRATCH, gates);
-    s->attention_scratch = arena_take_floats(arena, PART_SCRATCH, T * c->attention.heads);
-    s->delta_scratch = arena_take(arena, PART_SCRATCH, delta_rule_scratch_bytes(c->delta, sizing->tiles));
-    arena_move_to(arena, PART_SCRATCH, MAX(end_of_mlp, arena_mark(arena, PART_SCRATCH)));
+static void lay_out_delta_net(Layer *layer, DeltaShape shape, const Sizing *sizing) {
+    const int qkvz = delta_qkvz_width(shape), qkv = delta_qkv_width(shape), values = delta_value_width(shape);
+    const int ba = 2 * shape.value_heads;
+    const size_t gate_bytes = (size_t)sizing->rows * shape.value_heads * sizeof(float);
+    const Phases backward = IN_MIXER_BACKWARD;
+    Activations *a = &layer->activations;
+    // clang-format off
+    const TensorRow tensors[] = {
+        // tensor         width   plain          by rows   by columns  kept from
+        {&a->projected,   qkvz,   IN_LAYER,      0,        0,          KEEP_MIXER},
+        {&a->ba,          ba,     IN_LAYER,      0,        0,          KEEP_MIXER},
+        {&a->prepared,    qkv,    IN_LAYER,      0,        0,          KEEP_ALL},
+        {&a->mixed,       values, IN_LAYER,      0,        0,          KEEP_ALL},
+        {&a->gated,       values, IN_BOTH_MIXER, IN_MIXER, backward,   NEVER_KEPT},
+        {&a->d_mixed,     values, backward,      0,        0,          NEVER_KEPT},
+        {&a->d_prepared,  qkv,    backward,      0,        0,          NEVER_KEPT},
+        {&a->d_projected, qkvz,   backward,      backward, backward,   NEVER_KEPT},
+        {&a->d_ba,        ba,     backward,      0,        0,          NEVER_KEPT},
+    };
+    const BufferRow buffers[] = {
+        {(void **)&a->beta, gate_bytes,                                     IN_LAYER,      KEEP_ALL},
+        {(void **)&a->g,    gate_bytes,                                     IN_LAYER,      KEEP_ALL},
+        {(void **)&a->d_b,  gate_bytes,                                     backward,      NEVER_KEPT},
+        {(void **)&a->d_g,  gate_bytes,                                     backward,      NEVER_KEPT},
+        {&a->states,        delta_rule_saved_bytes(shape, sizing->tiles),   IN_LAYER,      KEEP_ALL},
+        {&a->mixer_scratch, delta_rule_scratch_bytes(shape, sizing->tiles), IN_BOTH_MIXER, NEVER_KEPT},
+    };
+    // clang-format on
+    activations_add_buffers(&layer->memory, buffers, COUNT_OF(buffers));
+    activations_add_tensors(&layer->memory, tensors, COUNT_OF(tensors));
+}
 
-    // Every product has C on one side.
-    const size_t widest_in = MAX(MAX((size_t)c->ffn, mixed), (size_t)c->channels);
-    const size_t widest = MAX(MAX(2 * (size_t)c->ffn, projected), widest_in);
-    const size_t adapter_width = (size_t)MAX_ADAPTER_BLOCKS * model->adapters.rank;
-    for (int role = 0; role < N_PRODUCTS; role++) {
-        s->adapter_d_hidden[role] = arena_take_floatx(arena, PART_SCRATCH, T * adapter_width);
+// Attention costs more than the delta rule to compute again, so its output is kept from a lower level.
+static void lay_out_attention(Layer *layer, AttentionShape shape, const Sizing *sizing) {
+    const int projected = attention_projected_width(shape), qk = attention_qk_width(shape);
+    const int values = attention_out_width(shape);
+    const size_t sum_bytes = (size_t)sizing->rows * shape.heads * sizeof(float);
+    const Phases backward = IN_MIXER_BACKWARD;
+    Activations *a = &layer->activations;
+    // clang-format off
+    const TensorRow tensors[] = {
+        // tensor         width      plain     by rows   by columns  kept from
+        {&a->projected,   projected, IN_LAYER, 0,        0,          KEEP_MIXER},
+        {&a->prepared,    qk,        IN_LAYER, 0,        0,          KEEP_ALL},
+        {&a->mixed,       values,    IN_LAYER, IN_MIXER, backward,   KEEP_MIXER},
+        {&a->d_mixed,     values,    backward, 0,        0,          NEVER_KEPT},
+        {&a->d_prepared,  qk,        backward, 0,        0,          NEVER_KEPT},
+        {&a->d_projected, projected, backward, backward, backward,   NEVER_KEPT},
+    };
+    const BufferRow buffers[] = {
+        {(void **)&a->log_sums, sum_bytes, IN_LAYER, KEEP_MIXER},
+        {&a->mixer_scratch,     sum_bytes, backward, NEVER_KEPT},
+    };
+    // clang-format on
+    activations_add_buffers(&layer->memory, buffers, COUNT_OF(buffers));
+    activations_add_tensors(&layer->memory, tensors, COUNT_OF(tensors));
+}
+
+// gate_up is the largest activation by far. Where the products are in 8 bits, it is kept in 8 bits too.
+static void lay_out_mlp(Layer *layer, int F) {
+    ActivationTable *memory = &layer->memory;
+    const bool rounded = memory->format != FORMAT_FLOATX;
+    const Phases backward = IN_MLP_BACKWARD;
+    // The gradient is cast as it is written, and has no plain form, unless adapters need to read one.
+    const Phases gate_up_life = rounded && memory->trains ? IN_MLP : IN_BOTH_MLP;
+    Activations *a = &layer->activations;
+    // clang-format off
+    const TensorRow tensors[] = {
+        // tensor       width  plain         by rows   by columns  kept from
+        {&a->gate_up,   2 * F, gate_up_life, 0,        0,          rounded ? NEVER_KEPT : KEEP_PRODUCTS},
+        {&a->hidden,    F,     IN_BOTH_MLP,  IN_MLP,   backward,   NEVER_KEPT},
+        {&a->d_gate_up, 2 * F, 0,            backward, backward,   NEVER_KEPT},
+    };
+    // clang-format on
+    activations_add_tensors(memory, tensors, COUNT_OF(tensors));
+    if (rounded) activations_add_rounded(memory, &a->gate_up, FORMAT_E4M3_BLOCKS, IN_BOTH_MLP, KEEP_PRODUCTS);
+    if (gate_up_life & backward) a->d_gate_up.plain = a->gate_up.plain;  // each gradient overwrites its own value
+}
+
+static void lay_out_layer(Model *model, Layer *layer, const Sizing *sizing, Keep keep) {
+    const Config *c = &model->config;
+    Activations *a = &layer->activations;
+    activations_begin_layer(&layer->memory, &model->common_memory, keep);
+
+    // A layer's gradient is written only after its backward pass. Until then, that memory can hold the layer's input.
+    floatX **idle = fsdp_idle_gradient(&model->weights.of_model, layer->unit, (size_t)sizing->rows * c->channels);
+    const TensorRow residuals[] = {
+        {&a->input, c->channels, idle ? 0 : IN_LAYER, 0, 0, KEEP_INPUT},
+        {&a->middle, c->channels, keep < KEEP_MIXER ? 0 : IN_LAYER, 0, 0, KEEP_MIXER},
+    };
+    activations_add_tensors(&layer->memory, residuals, COUNT_OF(residuals));
+    if (idle) a->input.plain = *idle;
+    if (keep < KEEP_MIXER) a->middle.plain = model->common.middle.plain;  // the next layer reads it
+
+    lay_out_mlp(layer, c->ffn);
+    if (layer->is_attention) {
+        lay_out_attention(layer, c->attention, sizing);
+    } else {
+        lay_out_delta_net(layer, c->delta, sizing);
     }
-    s->linear.block_diagonal = arena_take_floatx(arena, PART_SCRATCH, widest * adapter_width);
-    if (!model->fp8) return;
-    const bool frozen = model->table.frozen;  // if not, the gradient of gate and up is cast where it lies
-    const size_t widest_cast = frozen ? widest : MAX(projected, widest_in);
-    s->linear.by_rows = (uint8_t *)arena_take(arena, PART_SCRATCH, T * widest_cast);
-    s->linear.by_columns = (uint8_t *)arena_take(arena, PART_SCRATCH, frozen ? 0 : T * widest_cast);
-    s->linear.other_by_columns = (uint8_t *)arena_take(arena, PART_SCRATCH, MAX(widest * c->channels, T * widest_in));
-    s->linear.scales = (Scale *)arena_take(arena, PART_SCRATCH, 3 * sizeof(Scale));
+    for (int role = 0; role < N_PRODUCTS; role++) {
+        const int width = adapters_joined_width(&model->weights.adapters, layer->first[role], layer->count[role]);
+        const TensorRow adapter[] = {
+            {&a->adapter_hidden[role], width, IN_LAYER, 0, 0, KEEP_INPUT},
+            {&a->adapter_d_hidden[role], width, IN_BACKWARD, 0, 0, NEVER_KEPT},
+        };
+        activations_add_tensors(&layer->memory, adapter, COUNT_OF(adapter));
+    }
 }
 
 static void lay_out_model(void *context, Arena *arena, const Sizing *sizing) {
     Model *model = (Model *)context;
-    const Config *c = &model->config;
-    const size_t T = sizing->rows, stream = T * c->channels;
-    const bool accumulates = sizing->batch > topology_ranks(&sizing->topology);
-    shard_lay_out(&model->shards, arena, &model->table, sizing->topology, accumulates);
-    shard_lay_out(&model->adapter_shards, arena, &model->adapters.table, sizing->topology, accumulates);
+    const size_t T = sizing->rows;
+    weights_lay_out(&model->weights, arena, sizing->topology, sizing->batch > topology_ranks(&sizing->topology));
+    lay_out_common(model, arena, T);
+    for (int l = 0; l < model->config.n_layers; l++) {
+        lay_out_layer(model, &model->layers[l], sizing, layer_keeps(sizing, l));
+    }
 
     DevicePack *pack = &model->pack;
     int **indices[] = {&pack->tokens, &pack->rows_by_token, &pack->row_of_target, &pack->head_targets,
                        &pack->target_of_row};
     for (int i = 0; i < COUNT_OF(indices); i++) *indices[i] = arena_take_ints(arena, PART_SMALL, T);
+    pack->log_p = arena_take_floats(arena, PART_SMALL, T);
+    pack->target_weights = arena_take_floats(arena, PART_SMALL, T);
     pack->layout_memory = arena_take(arena, PART_SMALL, pack_layout_bytes(sizing->rows, sizing->tiles));
-    model->rope = arena_take_floats(arena, PART_SMALL, T * c->attention.rotary_size);
-    model->loss_sum = (double *)arena_take(arena, PART_SMALL, sizeof(double));
+    model->rope = arena_take_floats(arena, PART_SMALL, T * model->config.attention.rotary_size);
+    model->log_p_sum = (double *)arena_take(arena, PART_SMALL, sizeof(double));
     backend_set_workspace(arena_take(arena, PART_SMALL, WORKSPACE_BYTES));
-
-    Scratch *s = &model->scratch;
-    s->normed = take_operand(model, arena, PART_SCRATCH, stream);
-    s->branch = arena_take_floatx(arena, PART_SCRATCH, stream);
-    s->d_residual = take_operand(model, arena, PART_SCRATCH, stream);
-    floatX *shared_middle = arena_take_floatx(arena, PART_SCRATCH, stream);
-
-    // The head runs while no layer does, so the two use the same memory from here on.
-    size_t head_or_layer = arena_mark(arena, PART_SCRATCH);
-    s->final_sum = arena_take_floatx(arena, PART_SCRATCH, stream);
-    s->selected = arena_take_floatx(arena, PART_SCRATCH, stream);
-    s->logits = operand(arena_take_floatx(arena, PART_SCRATCH, MIN(T, HEAD_CHUNK_ROWS) * c->vocabulary));
-    arena_move_to(arena, PART_SCRATCH, head_or_layer);
-    Operand shared_gate_up = operand(NULL);
-    take_layer_scratch(model, arena, sizing, &shared_gate_up);
-
-    // Each layer has memory of its own for what it keeps, and takes the rest from where all the others do.
-    size_t shared = arena_mark(arena, PART_SCRATCH);
-    for (int l = 0; l < c->n_layers; l++) {
-        Layer *layer = &model->layers[l];
-        Activations *a = &layer->saved;
-        layer->keep = layer_keeps(sizing, l);
-        if (!shard_lend_gradient(&model->shards, layer->unit, stream, &a->input)) {
-            a->input = arena_take_floatx(arena, PART_KEPT, stream);
-        }
-        a->middle = layer->keep >= KEEP_MIXER ? arena_take_floatx(arena, PART_KEPT, stream) : shared_middle;
-        a->gate_up = shared_gate_up;
-        a->gated = take_maximum(model, arena, PART_KEPT, s->gated);
-        arena_move_to(arena, PART_SCRATCH, shared);
-        for (int level = KEEP_MIXER; level <= KEEP_ALL; level++)
-            take_activations(model, layer, arena, sizing, (Keep)level);
-        for (int role = 0; role < N_PRODUCTS; role++) {
-            int width = adapters_joined_width(&model->adapters, layer->first[role], layer->count[role]);
-            a->adapter_hidden[role] = arena_take_floatx(arena, PART_KEPT, T * width);
-        }
-    }
 }
 
 static void model_allocate(Model *model, const Plan *plan) {
-    model->arena = plan_allocate(plan, model->table.frozen);
+    model->arena = plan_allocate(plan, weights_are_frozen(&model->weights));
     lay_out_model(model, &model->arena, &plan->sizing);
-    shard_start(&model->shards);
-    shard_start(&model->adapter_shards);
+    weights_start(&model->weights);
     model->host_pack = pack_create(plan->sizing.rows);
 
     float *rope = config_rope_table(&model->config, plan->sizing.rows);
@@ -402,210 +408,366 @@ static void model_allocate(Model *model, const Plan *plan) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// Units come and go. Each one's weights arrive while the unit before it computes, and its gradient leaves during the
-// next. A layer's adapters travel with it.
-
-static void prefetch_unit(Model *model, int unit) {
-    shard_prefetch(&model->shards, unit);
-    if (model->adapters.unit[unit] >= 0) shard_prefetch(&model->adapter_shards, model->adapters.unit[unit]);
-}
-
-static UnitView begin_unit(Model *model, int unit, bool backward) {
-    UnitView view = {shard_acquire(&model->shards, unit), NULL, NULL, NULL};
-    if (backward && !model->table.frozen) view.gradient = shard_gradient(&model->shards, unit);
-    int adapters = model->adapters.unit[unit];
-    if (adapters >= 0) view.adapters = shard_acquire(&model->adapter_shards, adapters).plain;
-    if (adapters >= 0 && backward) view.adapter_gradient = shard_gradient(&model->adapter_shards, adapters);
-    return view;
-}
-
-static void end_unit(Model *model, int unit, bool backward) {
-    shard_release(&model->shards, unit);
-    if (backward && !model->table.frozen) shard_reduce(&model->shards, unit);
-    int adapters = model->adapters.unit[unit];
-    if (adapters >= 0) shard_release(&model->adapter_shards, adapters);
-    if (adapters >= 0 && backward) shard_reduce(&model->adapter_shards, adapters);
-}
-
-// ---------------------------------------------------------------------------------------------------------------------
-// Blocks. Forward, each reads s->normed and leaves its output in s->branch. Backward, each reads s->d_residual and adds
-// its input's gradient to it.
+// Blocks. Forward, a block reads s->normed and leaves its output in s->branch. Backward, it reads s->d_residual, which
+// is the gradient of that output, and adds its input's gradient to it.
 //
-// The input of a product is seldom kept. The backward op before it writes it again in passing, so each weight gradient
-// is taken just after that op. Where such an op can also cast to FP8, the product says in which form it wants it.
+// y = x W^T has two gradients: d_x = d_y W, and dW = d_y^T x. Only dW needs x, and we seldom keep x. It is the output
+// of some small op, whose backward op has that op's inputs in hand, and computes x again in passing. Hence the order
+// that all blocks follow: d_x, then the small op's backward op, then dW.
 
+typedef enum { PASS_EVALUATE, PASS_TRAIN, PASS_RECOMPUTE } Pass;
+
+// All that a layer's blocks work with, while its unit is here.
 typedef struct {
     Model *model;
     const Config *config;
-    const Linear *linear;  // by role
-    const Norm *vector;
-    const Activations *a;
-    const Scratch *s;
     const PackLayout *pack;
-    int T;
-    int next_unit;  // to prefetch just ahead of a long product, which leaves the memory's bandwidth to the transfer
+    Layer *layer;
+    Activations *a;
+    Common *s;
+    Linear linear[N_PRODUCTS];  // by role; zeros for what the layer lacks
+    Vector vector[N_ROLES];
 } Block;
 
-// sum = x + s->branch, and s->normed is its norm. Without a `sum`, x alone is normed.
-static void add_and_norm(const Block *b, floatX *sum, const floatX *x, Role norm) {
-    add_norm_forward(&b->s->normed, sum, x, sum ? b->s->branch : NULL, &b->vector[norm], b->T, b->config->channels);
+static Norm norm_with(const Config *config, Vector scale) {
+    Norm norm = {scale.weight, scale.gradient, config->norm_offset, config->norm_eps};
+    return norm;
 }
 
-static void add_and_norm_backward(const Block *b, const floatX *sum, Role norm, bool normed_is_there) {
-    const Scratch *s = b->s;
-    add_norm_backward(&s->d_residual, normed_is_there ? NULL : &s->normed, s->branch, sum, &b->vector[norm], b->T,
-                      b->config->channels, true);
+static void enter(const Block *b, Phases phase) { activations_enter(&b->layer->memory, phase, b->pack->rows); }
+
+// s->normed = norm(residual)
+static void norm_forward(const Block *b, const Tensor *residual, Role role) {
+    Norm norm = norm_with(b->config, b->vector[role]);
+    add_norm_forward(&b->s->normed, NULL, residual->plain, NULL, &norm);
 }
 
-// SwiGLU feed-forward.
+// residual = before + s->branch, and s->normed = norm(residual). The norm reads the residual anyway, so it is the one
+// to add the last block's output.
+static void add_and_norm_forward(const Block *b, Tensor *residual, const Tensor *before, Role role) {
+    Norm norm = norm_with(b->config, b->vector[role]);
+    add_norm_forward(&b->s->normed, residual->plain, before->plain, b->s->branch.plain, &norm);
+}
+
+// s->d_residual += what reaches the residual from s->branch, through the norm. Computes s->normed again.
+static void norm_backward(const Block *b, const Tensor *residual, Role role) {
+    Norm norm = norm_with(b->config, b->vector[role]);
+    add_norm_backward(&b->s->d_residual, &b->s->normed, b->s->branch.plain, residual->plain, &norm, true);
+}
+
+// THE MLP is GPT-2's with a gate: half of its first product decides how much of the other half gets through.
+//
+//     gate, up = normed W_gate_up^T         (T, F) each
+//     hidden   = silu(gate) * up            (T, F)       silu(x) = x sigmoid(x)
+//     branch   = hidden W_down^T            (T, C)
 static void mlp_forward(const Block *b) {
-    const Activations *a = b->a;
-    const Scratch *s = b->s;
-    linear_forward(a->gate_up.data, &s->normed, &b->linear[GATE_UP], b->T);                // (T, C) -> (T, 2F)
-    swiglu_forward(&s->hidden, &a->gate_up_saved, a->gate_up.data, b->T, b->config->ffn);  // (T, F)
-    linear_forward(s->branch, &s->hidden, &b->linear[DOWN], b->T);                         // (T, C)
+    linear_forward(swiglu_into(&b->a->hidden, &b->a->gate_up), &b->s->normed, &b->linear[GATE_UP]);
+    linear_forward(store_into(&b->s->branch), &b->a->hidden, &b->linear[DOWN]);
 }
 
-// If `recompute`, s->normed holds the block's input.
-static void mlp_backward(const Block *b, bool recompute) {
-    const Activations *a = b->a;
-    const Scratch *s = b->s;
-    if (recompute) {
-        linear_forward(a->gate_up.data, &s->normed, &b->linear[GATE_UP], b->T);
-        swiglu_forward(NULL, &a->gate_up_saved, a->gate_up.data, b->T, b->config->ffn);
-    }
-    Operand d_gate_up = linear_gradient_to_write(&b->linear[GATE_UP], &a->gate_up, b->T);
-    Operand hidden = linear_input_to_write(&b->linear[DOWN], &s->hidden);
-    linear_backward_input(s->hidden.data, &s->d_residual, &b->linear[DOWN], b->T, false);
-    swiglu_backward(&d_gate_up, &hidden, s->hidden.data, &a->gate_up_saved, b->T, b->config->ffn);
-    prefetch_unit(b->model, b->next_unit);  // until about now the link was busy with the gradient of the layer above
-    linear_backward_weight(&b->linear[DOWN], &s->d_residual, &hidden, b->T, false);
-    linear_backward_input(s->branch, &d_gate_up, &b->linear[GATE_UP], b->T, false);
-    add_and_norm_backward(b, a->middle, MLP_NORM, recompute);
-    linear_backward_weight(&b->linear[GATE_UP], &d_gate_up, &s->normed, b->T, false);
+// d_gate = d_hidden * up * silu'(gate), and d_up = d_hidden * silu(gate). Both need gate and up, so those are what a
+// layer keeps; `hidden` follows from them.
+static void mlp_backward(const Block *b, int next_unit) {
+    Activations *a = b->a;
+    Common *s = b->s;
+    linear_backward_input(d_swiglu_into(&a->d_gate_up, &a->hidden, &a->gate_up), &s->d_residual, &b->linear[DOWN]);
+    // Until about now, the link between the GPUs was busy with the gradient of the layer above.
+    unit_prefetch(&b->model->weights, next_unit);
+    linear_backward_weight(&b->linear[DOWN], EPILOGUE_STORE, &s->d_residual, &a->hidden);
+    linear_backward_input(store_into(&s->branch), &a->d_gate_up, &b->linear[GATE_UP]);
+    norm_backward(b, &a->middle, MLP_NORM);
+    linear_backward_weight(&b->linear[GATE_UP], EPILOGUE_STORE, &a->d_gate_up, &s->normed);
 }
 
-static DeltaGates gates_of(const Block *b) {
-    const Norm *a_log = &b->vector[A_LOG], *dt_bias = &b->vector[DT_BIAS];
-    DeltaGates gates = {b->a->ba,  a_log->weight, dt_bias->weight, b->a->beta,      b->a->g,
-                        b->s->d_b, b->s->d_g,     b->s->d_ba,      a_log->gradient, dt_bias->gradient};
-    return gates;
-}
-
-// Gated DeltaNet: a short convolution, then a recurrent state for each head that learns to map keys to values.
-static void delta_mix(const Block *b, bool for_backward) {
-    const Activations *a = b->a;
-    DeltaShape shape = b->config->delta;
-    DeltaGates gates = gates_of(b);
-    convolution_and_gates_forward(a->prepared, &gates, a->projected, b->vector[CONVOLUTION].weight, shape, b->pack);
-    delta_rule_forward(a->mixed.data, for_backward ? a->delta_saved : NULL, b->s->delta_scratch, a->prepared, a->beta,
-                       a->g, shape, b->pack);
-}
-
-static void delta_forward(const Block *b, bool for_backward) {
-    const Activations *a = b->a;
-    const Scratch *s = b->s;
-    linear_forward(a->projected, &s->normed, &b->linear[PROJECT], b->T);
-    linear_forward(a->ba, &s->normed, &b->linear[BA], b->T);
-    delta_mix(b, for_backward);
-    gated_norm_forward(&a->gated, a->mixed.data, a->projected, &b->vector[GATED_NORM], b->config->delta, b->T);
-    linear_forward(s->branch, &a->gated, &b->linear[OUT], b->T);
-}
-
-static void delta_backward(const Block *b, bool recompute) {
-    const Activations *a = b->a;
-    const Scratch *s = b->s;
-    const Norm *convolution = &b->vector[CONVOLUTION];
-    DeltaShape shape = b->config->delta;
-    DeltaGates gates = gates_of(b);
-    Operand d_ba = operand(s->d_ba), gated = linear_input_to_write(&b->linear[OUT], &a->gated);
-    if (recompute) delta_mix(b, true);
-    linear_backward_input(s->d_mixed, &s->d_residual, &b->linear[OUT], b->T, false);
-    gated_norm_backward(s->d_mixed, &s->d_projected, &gated, s->d_mixed, a->mixed.data, a->projected,
-                        &b->vector[GATED_NORM], shape, b->T);
-    linear_backward_weight(&b->linear[OUT], &s->d_residual, &gated, b->T, false);
-    delta_rule_backward(s->d_prepared, s->d_b, s->d_g, s->delta_scratch, s->d_mixed, a->delta_saved, a->prepared,
-                        a->beta, a->g, shape, b->pack);
-    convolution_and_gates_backward(&s->d_projected, convolution->gradient, &gates, s->d_prepared, a->projected,
-                                   convolution->weight, shape, b->pack);
-    linear_backward_input(s->branch, &d_ba, &b->linear[BA], b->T, false);
-    linear_backward_input(s->branch, &s->d_projected, &b->linear[PROJECT], b->T, true);
-    add_and_norm_backward(b, a->input, MIXER_NORM, false);
-    linear_backward_weight(&b->linear[BA], &d_ba, &s->normed, b->T, false);
-    linear_backward_weight(&b->linear[PROJECT], &s->d_projected, &s->normed, b->T, false);
-}
-
-// Softmax attention. The relatives lack the gate, and perhaps the norms of q and k.
+// ATTENTION differs from GPT-2's in four ways. Several query heads share one head of keys and values. q and k are
+// normed. Positions come in by RoPE, which turns pairs of q's and k's dimensions by an angle that grows with the
+// position, so that q . k depends on the distance alone. And a gate scales the output. For each head, of D dimensions:
+//
+//     q, gate, k, v = normed W_project^T                                  (T, D) each
+//     q, k   = rope(norm(q)), rope(norm(k))                               by position_ids
+//     mixed  = softmax(q k^T / sqrt(D)) v * sigmoid(gate)                 over the example's own rows, up to this one
+//     branch = mixed W_out^T                                              (T, C), from all heads
+//
+// The relatives lack the gate, and some lack the norms of q and k.
 static void prepare_queries_and_keys(const Block *b) {
-    qk_norm_rope_forward(b->a->prepared, b->a->projected, &b->vector[QUERY_NORM], &b->vector[KEY_NORM], b->model->rope,
+    Norm q_norm = norm_with(b->config, b->vector[QUERY_NORM]), k_norm = norm_with(b->config, b->vector[KEY_NORM]);
+    qk_norm_rope_forward(b->a->prepared.plain, b->a->projected.plain, &q_norm, &k_norm, b->model->rope,
                          b->config->attention, b->pack);
 }
 
 static void self_attention_forward(const Block *b) {
-    const Activations *a = b->a;
-    linear_forward(a->projected, &b->s->normed, &b->linear[PROJECT], b->T);
+    Activations *a = b->a;
+    linear_forward(store_into(&a->projected), &b->s->normed, &b->linear[PROJECT]);
     prepare_queries_and_keys(b);
-    attention_forward(&a->mixed, a->log_sums, a->prepared, a->projected, b->config->attention, b->pack);
-    linear_forward(b->s->branch, &a->mixed, &b->linear[OUT], b->T);
+    attention_forward(&a->mixed, a->log_sums, a->prepared.plain, a->projected.plain, b->config->attention, b->pack);
+    linear_forward(store_into(&b->s->branch), &a->mixed, &b->linear[OUT]);
 }
 
-static void self_attention_backward(const Block *b, bool recompute) {
-    const Activations *a = b->a;
-    const Scratch *s = b->s;
+// The softmax's (T, T) probabilities are never stored. The backward op computes them again, tile by tile, as
+// exp(q . k / sqrt(D) - log_sum). It needs `mixed` too, which is therefore the one input of a product that is kept.
+static void self_attention_backward(const Block *b) {
+    Activations *a = b->a;
+    Common *s = b->s;
     AttentionShape shape = b->config->attention;
-    linear_backward_input(s->d_mixed, &s->d_residual, &b->linear[OUT], b->T, false);
-    linear_backward_weight(&b->linear[OUT], &s->d_residual, &a->mixed, b->T, false);
-    if (recompute) prepare_queries_and_keys(b);
-    attention_backward(s->d_prepared, &s->d_projected, s->d_mixed, s->attention_scratch, a->mixed.data, a->log_sums,
-                       a->prepared, a->projected, shape, b->pack);
-    qk_norm_rope_backward(&s->d_projected, s->d_prepared, a->projected, &b->vector[QUERY_NORM], &b->vector[KEY_NORM],
-                          b->model->rope, shape, b->pack);
-    linear_backward_input(s->branch, &s->d_projected, &b->linear[PROJECT], b->T, false);
-    add_and_norm_backward(b, a->input, MIXER_NORM, false);
-    linear_backward_weight(&b->linear[PROJECT], &s->d_projected, &s->normed, b->T, false);
+    Norm q_norm = norm_with(b->config, b->vector[QUERY_NORM]), k_norm = norm_with(b->config, b->vector[KEY_NORM]);
+    linear_backward_input(store_into(&a->d_mixed), &s->d_residual, &b->linear[OUT]);
+    linear_backward_weight(&b->linear[OUT], EPILOGUE_STORE, &s->d_residual, &a->mixed);
+    // The first op writes the gradients of the gate and of v, and the second those of q and k.
+    attention_backward(a->d_prepared.plain, &a->d_projected, a->d_mixed.plain, (float *)a->mixer_scratch,
+                       a->mixed.plain, a->log_sums, a->prepared.plain, a->projected.plain, shape, b->pack);
+    qk_norm_rope_backward(&a->d_projected, a->d_prepared.plain, a->projected.plain, &q_norm, &k_norm, b->model->rope,
+                          shape, b->pack);
+    linear_backward_input(store_into(&s->branch), &a->d_projected, &b->linear[PROJECT]);
+    norm_backward(b, &a->input, MIXER_NORM);
+    linear_backward_weight(&b->linear[PROJECT], EPILOGUE_STORE, &a->d_projected, &s->normed);
 }
 
-// A layer: x += mixer(norm(x)); x += mlp(norm(x)). Each addition is made by the norm that follows it.
-static void mixer_forward(const Block *b, const Layer *layer, bool for_backward) {
-    if (layer->is_attention) {
+// GATED DELTANET. Attention stores every key and value, and searches them all for each query. Here each head has one
+// matrix S, (D, D), in place of that store: a linear map from keys to values, which it learns as it reads.
+//
+//     q, k, v, z = normed W_project^T              (T, D) each, for each head
+//     b, a       = normed W_ba^T                   (T) each
+//     q, k, v    = silu(convolution(q, k, v))      each channel mixes its last 4 rows; then q and k get length 1
+//     beta       = sigmoid(b)                      how firmly to write, from 0 to 1
+//     g          = -exp(A_log) softplus(a + dt_bias)      how much to forget: exp(g) is from 0 to 1
+//
+// Then, row by row, with S = 0 at each example's start:
+//
+//     S     = exp(g) S                             forget a little of everything
+//     S    += beta k (v - S^T k)^T                 S^T k is what S holds for this key. Move that towards v
+//     mixed = S^T q / sqrt(D)                      look the query up
+//
+// The middle line is the delta rule: one step of gradient descent on |S^T k - v|^2 / 2, at the rate beta. It replaces
+// what the key held, where plain linear attention would only add to it. Last:
+//
+//     gated  = norm(mixed) * silu(z)               for each head
+//     branch = gated W_out^T                       (T, C), from all heads
+//
+// kernels/cpu/delta_rule.c is that loop as written. The GPU takes 64 rows at a time, which turns it into products.
+static DeltaGates gates_of(const Block *b) {
+    const Activations *a = b->a;
+    const Vector a_log = b->vector[A_LOG], dt_bias = b->vector[DT_BIAS];
+    DeltaGates gates = {a->ba.plain, a_log.weight, dt_bias.weight, a->beta,        a->g,
+                        a->d_b,      a->d_g,       a->d_ba.plain,  a_log.gradient, dt_bias.gradient};
+    return gates;
+}
+
+// The family's other norms scale by 1 + w, and this one by w.
+static Norm gated_norm_of(const Block *b) {
+    Norm norm = norm_with(b->config, b->vector[GATED_NORM]);
+    norm.offset = 0;
+    return norm;
+}
+
+// From `projected` and `ba` to `mixed`. The states are written only if this very result goes to the backward pass.
+static void convolve_and_mix(const Block *b, Pass pass) {
+    Activations *a = b->a;
+    DeltaShape shape = b->config->delta;
+    DeltaGates gates = gates_of(b);
+    bool for_backward = pass == PASS_RECOMPUTE || (pass == PASS_TRAIN && b->layer->memory.keep == KEEP_ALL);
+    convolution_and_gates_forward(a->prepared.plain, &gates, a->projected.plain, b->vector[CONVOLUTION].weight, shape,
+                                  b->pack);
+    delta_rule_forward(a->mixed.plain, for_backward ? a->states : NULL, a->mixer_scratch, a->prepared.plain, a->beta,
+                       a->g, shape, b->pack);
+}
+
+static void delta_net_forward(const Block *b, Pass pass) {
+    Activations *a = b->a;
+    Norm norm = gated_norm_of(b);
+    linear_forward(store_into(&a->projected), &b->s->normed, &b->linear[PROJECT]);
+    linear_forward(store_into(&a->ba), &b->s->normed, &b->linear[BA]);
+    convolve_and_mix(b, pass);
+    gated_norm_forward(&a->gated, a->mixed.plain, a->projected.plain, &norm, b->config->delta);
+    linear_forward(store_into(&b->s->branch), &a->gated, &b->linear[OUT]);
+}
+
+// The delta rule's backward op walks each example from its end, and carries the gradient of S as the forward op
+// carried S.
+static void delta_net_backward(const Block *b) {
+    Activations *a = b->a;
+    Common *s = b->s;
+    const Vector convolution = b->vector[CONVOLUTION];
+    DeltaShape shape = b->config->delta;
+    DeltaGates gates = gates_of(b);
+    Norm norm = gated_norm_of(b);
+    // d_mixed first holds the gradient of `gated`. The norm's op turns it into its own, and writes z's gradient.
+    linear_backward_input(store_into(&a->d_mixed), &s->d_residual, &b->linear[OUT]);
+    gated_norm_backward(a->d_mixed.plain, &a->d_projected, &a->gated, a->d_mixed.plain, a->mixed.plain,
+                        a->projected.plain, &norm, shape);
+    linear_backward_weight(&b->linear[OUT], EPILOGUE_STORE, &s->d_residual, &a->gated);
+    delta_rule_backward(a->d_prepared.plain, a->d_b, a->d_g, a->mixer_scratch, a->d_mixed.plain, a->states,
+                        a->prepared.plain, a->beta, a->g, shape, b->pack);
+    convolution_and_gates_backward(&a->d_projected, convolution.gradient, &gates, a->d_prepared.plain,
+                                   a->projected.plain, convolution.weight, shape, b->pack);
+    // Two products read `normed`, so its gradient is the sum of two.
+    linear_backward_input(store_into(&s->branch), &a->d_ba, &b->linear[BA]);
+    linear_backward_input(add_into(&s->branch), &a->d_projected, &b->linear[PROJECT]);
+    norm_backward(b, &a->input, MIXER_NORM);
+    linear_backward_weight(&b->linear[BA], EPILOGUE_STORE, &a->d_ba, &s->normed);
+    linear_backward_weight(&b->linear[PROJECT], EPILOGUE_STORE, &a->d_projected, &s->normed);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// A layer:  middle = input + mixer(norm(input));  the next layer's input = middle + mlp(norm(middle)).
+//
+// No rank holds a layer's weights whole. They are gathered from all ranks while the layer before computes, and the
+// layer's gradient is summed over the ranks while the layer after it does. `next_unit` is the one to ask for meanwhile.
+
+static Block block_of(Model *model, Layer *layer, const Unit *unit) {
+    Block b;
+    memset(&b, 0, sizeof b);
+    b.model = model, b.config = &model->config, b.pack = &model->pack.layout;
+    b.layer = layer, b.a = &layer->activations, b.s = &model->common;
+    for (int role = 0; role < N_PRODUCTS; role++) {
+        if (layer->count[role] == 0) continue;
+        b.linear[role] = unit_linear(&model->weights, unit, layer->first[role], layer->count[role]);
+        b.linear[role].adapter.hidden = &b.a->adapter_hidden[role];
+        b.linear[role].adapter.d_hidden = &b.a->adapter_d_hidden[role];
+    }
+    for (int role = N_PRODUCTS; role < N_ROLES; role++) {
+        if (layer->count[role] > 0) b.vector[role] = weights_vector(&model->weights, layer->first[role]);
+    }
+    return b;
+}
+
+static void mixer_forward(const Block *b, Pass pass) {
+    if (b->layer->is_attention) {
         self_attention_forward(b);
     } else {
-        delta_forward(b, for_backward);
+        delta_net_forward(b, pass);
     }
-    add_and_norm(b, b->a->middle, b->a->input, MLP_NORM);
 }
 
-// `below` is the layer before, whose MLP's output is still in s->branch; NULL if the input is there already.
-static void layer_forward(const Block *b, const Layer *layer, const Layer *below, bool training) {
-    add_and_norm(b, below ? b->a->input : NULL, below ? below->saved.middle : b->a->input, MIXER_NORM);
-    prefetch_unit(b->model, b->next_unit);
-    mixer_forward(b, layer, training && layer->keep == KEEP_ALL);
+// `below` is the layer before, whose MLP's output still waits in s->branch. The first layer has none.
+static void layer_forward(const Block *b, const Layer *below, Pass pass, int next_unit) {
+    enter(b, IN_MIXER);
+    if (below) {
+        add_and_norm_forward(b, &b->a->input, &below->activations.middle, MIXER_NORM);
+    } else {
+        norm_forward(b, &b->a->input, MIXER_NORM);
+    }
+    // A long product comes next, which leaves the memory's bandwidth to the transfer.
+    unit_prefetch(&b->model->weights, next_unit);
+    mixer_forward(b, pass);
+    enter(b, IN_MLP);
+    add_and_norm_forward(b, &b->a->middle, &b->a->input, MLP_NORM);
     mlp_forward(b);
 }
 
-static void layer_backward(const Block *b, const Layer *layer) {
-    if (layer->keep == KEEP_INPUT) {
-        add_and_norm(b, NULL, b->a->input, MIXER_NORM);
-        mixer_forward(b, layer, true);
-    } else if (layer->keep == KEEP_MIXER) {
-        add_and_norm(b, NULL, b->a->middle, MLP_NORM);
+// Repeats as much of the forward pass as the layer did not keep. It never needs the MLP's last product.
+static void layer_recompute(const Block *b) {
+    const Keep keep = b->layer->memory.keep;
+    enter(b, IN_MIXER);
+    if (keep < KEEP_MIXER) {
+        norm_forward(b, &b->a->input, MIXER_NORM);
+        mixer_forward(b, PASS_RECOMPUTE);
+    } else if (keep < KEEP_ALL && b->layer->is_attention) {
+        prepare_queries_and_keys(b);
+    } else if (keep < KEEP_ALL) {
+        convolve_and_mix(b, PASS_RECOMPUTE);
     }
-    mlp_backward(b, layer->keep < KEEP_PRODUCTS);
-    bool recompute_mixing = layer->keep == KEEP_MIXER || layer->keep == KEEP_PRODUCTS;
-    if (layer->is_attention) {
-        self_attention_backward(b, recompute_mixing);
+    enter(b, IN_MLP);
+    if (keep >= KEEP_PRODUCTS) return;
+    if (keep < KEEP_MIXER) {
+        add_and_norm_forward(b, &b->a->middle, &b->a->input, MLP_NORM);
     } else {
-        delta_backward(b, recompute_mixing);
+        norm_forward(b, &b->a->middle, MLP_NORM);
+    }
+    linear_forward(swiglu_into(NULL, &b->a->gate_up), &b->s->normed, &b->linear[GATE_UP]);
+}
+
+static void layer_backward(const Block *b, int next_unit) {
+    layer_recompute(b);
+    enter(b, IN_MLP_BACKWARD);
+    mlp_backward(b, next_unit);
+    enter(b, IN_MIXER_BACKWARD);
+    if (b->layer->is_attention) {
+        self_attention_backward(b);
+    } else {
+        delta_net_backward(b);
     }
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// One pack
+// THE HEAD turns the last residual into the log-probability of each target. It knows nothing of the loss:
+//
+//     logits = norm(residual) W_head^T         (rows, V), for the rows that have a target only
+//     log_p  = log softmax(logits)[target]     (rows)
+//
+// A pack's logits would take 4 GB, so they exist one chunk at a time. The gradient of a chunk's logits overwrites them,
+// and is used up before the next chunk. That is why the backward function computes log_p as well.
+
+typedef struct {
+    Unit unit;
+    Linear linear;
+    Norm norm;
+} Head;
+
+static Head head_begin(Model *model, Pass pass) {
+    Common *s = &model->common;
+    const DevicePack *pack = &model->pack;
+    const Layer *last = &model->layers[model->config.n_layers - 1];
+    Head head;
+    head.norm = norm_with(&model->config, weights_vector(&model->weights, model->final_norm));
+    activations_enter(&model->common_memory, IN_HEAD, pack->layout.rows);
+    add_norm_forward(&s->normed, s->last_residual.plain, last->activations.middle.plain, s->branch.plain, &head.norm);
+    select_rows(s->selected.plain, s->normed.plain, pack->row_of_target, pack->head_rows, s->normed.columns);
+    head.unit = unit_acquire(&model->weights, unit_of(model, model->head), pass == PASS_TRAIN);
+    head.linear = unit_linear(&model->weights, &head.unit, model->head, 1);
+    return head;
+}
+
+// The rows of `whole` that are in the chunk which starts at row `first`.
+static Tensor chunk_of(const Model *model, const Tensor *whole, int first) {
+    const int rows = MIN(HEAD_CHUNK_ROWS, model->pack.head_rows - first);
+    return plain_tensor(whole->plain + (size_t)first * whole->columns, rows, whole->columns);
+}
+
+static Tensor head_logits(Model *model, const Head *head, Tensor *chunk) {
+    Tensor logits = plain_tensor(model->common.logits, chunk->rows, model->config.vocabulary);
+    linear_forward(store_into(&logits), chunk, &head->linear);
+    return logits;
+}
+
+// Fills pack.log_p.
+static void head_forward(Model *model) {
+    const DevicePack *pack = &model->pack;
+    Head head = head_begin(model, PASS_EVALUATE);
+    for (int first = 0; first < pack->head_rows; first += HEAD_CHUNK_ROWS) {
+        Tensor chunk = chunk_of(model, &model->common.selected, first), logits = head_logits(model, &head, &chunk);
+        cross_entropy(pack->log_p + first, logits.plain, pack->head_targets + first, NULL, logits.rows, logits.columns);
+    }
+    unit_release(&model->weights, &head.unit);
+}
+
+// Fills pack.log_p, and starts the backward pass of -sum(target_weights * log_p): leaves s->d_residual.
+static void head_backward(Model *model) {
+    Common *s = &model->common;
+    const DevicePack *pack = &model->pack;
+    Head head = head_begin(model, PASS_TRAIN);
+    const Tensor *d_selected = &s->normed;  // which has been read, and is free
+    for (int first = 0; first < pack->head_rows; first += HEAD_CHUNK_ROWS) {
+        Tensor chunk = chunk_of(model, &s->selected, first), d_chunk = chunk_of(model, d_selected, first);
+        Tensor logits = head_logits(model, &head, &chunk);
+        // The logits become their gradient, (softmax - onehot) * weight.
+        cross_entropy(pack->log_p + first, logits.plain, pack->head_targets + first, pack->target_weights + first,
+                      logits.rows, logits.columns);
+        linear_backward_input(store_into(&d_chunk), &logits, &head.linear);
+        linear_backward_weight(&head.linear, first == 0 ? EPILOGUE_STORE : EPILOGUE_ADD, &logits, &chunk);
+    }
+    // Each gradient goes back to its row of the pack. A row without a target gets zeros.
+    select_rows(s->branch.plain, d_selected->plain, pack->target_of_row, s->branch.rows, s->branch.columns);
+    add_norm_backward(&s->d_residual, NULL, s->branch.plain, s->last_residual.plain, &head.norm, false);
+    unit_release(&model->weights, &head.unit);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// A pass over one pack
 
 static void upload_pack(Model *model) {
     const Pack *host = &model->host_pack;
     DevicePack *pack = &model->pack;
-    pack->layout = pack_layout_upload(pack->layout_memory, host->lengths, host->n_examples);
+    pack->layout = pack_layout_upload(pack->layout_memory, host->position_ids, host->rows);
     pack->head_rows = host->head_rows;
     device_upload(pack->tokens, host->tokens, host->rows * sizeof(int));
     device_upload(pack->rows_by_token, host->rows_by_token, host->rows * sizeof(int));
@@ -614,173 +776,182 @@ static void upload_pack(Model *model) {
     device_upload(pack->head_targets, host->head_targets, host->head_rows * sizeof(int));
 }
 
-static Block block_of(Model *model, const Layer *layer, const LayerWeights *w, int next_unit) {
-    const PackLayout *pack = &model->pack.layout;
-    Block block = {model,           &model->config, w->linear,  w->vector, &layer->saved,
-                   &model->scratch, pack,           pack->rows, next_unit};
-    return block;
-}
-
-static void layers_forward(Model *model, bool training) {
-    const int n_layers = model->config.n_layers, embedding = unit_of(model, model->embedding);
-    UnitView view = begin_unit(model, embedding, false);
-    prefetch_unit(model, model->layers[0].unit);
-    select_rows(model->layers[0].saved.input, view.weights.plain, model->pack.tokens, model->pack.layout.rows,
-                model->config.channels);
-    end_unit(model, embedding, false);
+// From the host's pack up to the head.
+static void layers_forward(Model *model, Pass pass) {
+    Weights *weights = &model->weights;
+    const int n_layers = model->config.n_layers;
+    upload_pack(model);
+    Unit embedding = unit_acquire(weights, unit_of(model, model->embedding), false);
+    unit_prefetch(weights, model->layers[0].unit);
+    select_rows(model->layers[0].activations.input.plain, embedding.weights.plain, model->pack.tokens,
+                model->pack.layout.rows, model->config.channels);
+    unit_release(weights, &embedding);
 
     for (int l = 0; l < n_layers; l++) {
-        const Layer *layer = &model->layers[l];
-        LayerWeights w = layer_weights(model, layer, begin_unit(model, layer->unit, false));
-        Block b = block_of(model, layer, &w, l + 1 < n_layers ? layer[1].unit : unit_of(model, model->head));
-        layer_forward(&b, layer, l > 0 ? layer - 1 : NULL, training);
-        end_unit(model, layer->unit, false);
+        Layer *layer = &model->layers[l];
+        Unit unit = unit_acquire(weights, layer->unit, false);
+        Block b = block_of(model, layer, &unit);
+        layer_forward(&b, l > 0 ? layer - 1 : NULL, pass,
+                      l + 1 < n_layers ? layer[1].unit : unit_of(model, model->head));
+        unit_release(weights, &unit);
     }
 }
 
-// Adds the pack's losses to model->loss_sum. The logits exist only for supervised rows, a chunk at a time, so in
-// training the head's backward pass happens right here, and leaves s->d_residual.
-static void head_and_loss(Model *model, bool training, float gradient_scale) {
-    const Scratch *s = &model->scratch;
-    const DevicePack *pack = &model->pack;
-    const Layer *last = &model->layers[model->config.n_layers - 1];
-    const int T = pack->layout.rows, C = model->config.channels, unit = unit_of(model, model->head);
-    Norm norm = vector_of(model, model->final_norm);
-    add_norm_forward(&s->normed, s->final_sum, last->saved.middle, s->branch, &norm, T, C);
-    select_rows(s->selected, s->normed.data, pack->row_of_target, pack->head_rows, C);
-    floatX *d_selected = s->normed.data;
-
-    Linear head = linear_of(model, begin_unit(model, unit, training), model->head, 1);
-    for (int first = 0; first < pack->head_rows; first += HEAD_CHUNK_ROWS) {
-        int rows = MIN(HEAD_CHUNK_ROWS, pack->head_rows - first);
-        Operand chunk = operand(s->selected + (size_t)first * C);
-        linear_forward(s->logits.data, &chunk, &head, rows);  // (rows, C) -> (rows, V)
-        cross_entropy(model->loss_sum, &s->logits, pack->head_targets + first, rows, head.out, gradient_scale,
-                      training);
-        if (!training) continue;
-        linear_backward_input(d_selected + (size_t)first * C, &s->logits, &head, rows, false);
-        linear_backward_weight(&head, &s->logits, &chunk, rows, first > 0);
-    }
-    if (training) {
-        select_rows(s->branch, d_selected, pack->target_of_row, T, C);
-        add_norm_backward(&s->d_residual, NULL, s->branch, s->final_sum, &norm, T, C, false);
-    }
-    end_unit(model, unit, training);
-}
-
-// The last layer's weights are still in their slot from the forward pass.
-static void layers_backward(Model *model) {
-    for (int l = model->config.n_layers - 1; l >= 0; l--) {
-        const Layer *layer = &model->layers[l];
-        LayerWeights w = layer_weights(model, layer, begin_unit(model, layer->unit, true));
-        Block b = block_of(model, layer, &w, l > 0 ? layer[-1].unit : layer->unit);  // the embedding needs no weights
-        layer_backward(&b, layer);
-        end_unit(model, layer->unit, true);
-    }
-    if (model->table.frozen) return;
-
+// A token's row of the embedding gets the sum of d_residual over the rows that hold that token. This needs no weights,
+// so nothing is gathered.
+static void lookup_backward(Model *model) {
     const Config *c = &model->config;
     const DevicePack *pack = &model->pack;
-    const int embedding = unit_of(model, model->embedding);
-    floatX *d_table = shard_gradient(&model->shards, embedding);
-    embedding_backward(d_table, model->scratch.d_residual.data, pack->tokens, pack->rows_by_token, pack->layout.rows,
+    const int unit = unit_of(model, model->embedding);
+    floatX *d_table = fsdp_gradient(&model->weights.of_model, unit);
+    embedding_backward(d_table, model->common.d_residual.plain, pack->tokens, pack->rows_by_token, pack->layout.rows,
                        c->vocabulary, c->channels);
     if (c->pad_token >= 0) {
         device_zero(d_table + (size_t)c->pad_token * c->channels, c->channels * sizeof(floatX), STREAM_COMPUTE);
     }
-    shard_reduce(&model->shards, embedding);
+    fsdp_reduce(&model->weights.of_model, unit);
 }
 
-// What the maths needs for the loaded pack, without padding, recomputation or adapters: the numerator of MFU.
+// From the head down. The last layer's weights are still in their slot from the forward pass.
+static void layers_backward(Model *model) {
+    for (int l = model->config.n_layers - 1; l >= 0; l--) {
+        Layer *layer = &model->layers[l];
+        Unit unit = unit_acquire(&model->weights, layer->unit, true);
+        Block b = block_of(model, layer, &unit);
+        layer_backward(&b, l > 0 ? layer[-1].unit : layer->unit);
+        unit_release(&model->weights, &unit);
+    }
+    if (model->weights.table.parameters[model->embedding].trains) lookup_backward(model);
+}
+
+// What the maths needs for the loaded pack, without padding, recomputation or adapters: the numerator of MFU. A weight
+// meets each row three times: forward, for d_x and for dW.
 static double pack_flops(const Model *model) {
     const Config *c = &model->config;
     const Pack *pack = &model->host_pack;
     double with_weights = (double)pack->n_supervised * c->vocabulary * c->channels, mixing = 0;
     for (int l = 0; l < c->n_layers; l++) {
-        with_weights += (double)pack->n_tokens * (double)model->table.units[model->layers[l].unit].elements;
+        with_weights += (double)pack->n_tokens * (double)model->weights.table.units[model->layers[l].unit].elements;
         mixing += c->is_attention[l] ? 2.0 * model->pack.layout.causal_pairs * attention_out_width(c->attention)
                                      : 3.0 * pack->n_tokens * delta_value_width(c->delta) * c->delta.head_size;
     }
-    return 2 * ((model->table.frozen ? 2 : 3) * with_weights + 3 * mixing);  // a multiply and an add, each direction
+    const int meetings = weights_are_frozen(&model->weights) ? 2 : 3;
+    return 2 * (meetings * with_weights + 3 * mixing);  // a multiplication and an addition
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// One step
+// THE OBJECTIVE says what each target's log_p counts for. Fine-tuning counts all of a step's targets alike:
+//
+//     loss = -sum(log_p) / (the step's targets, in all packs of all ranks)
+//
+// The targets are counted before any pack runs. So each pack's gradient has its final scale at once, and the step's is
+// their plain sum, however the packs are spread over the ranks.
 
-// The gradient of the step's mean loss. Its supervised tokens are counted first, so every pack's gradient has its final
-// scale at once, and neither the rank count nor the accumulation can change it. `step` counts from 0.
+static void weigh_targets_alike(Model *model, double targets_in_step) {
+    const int count = model->host_pack.head_rows;
+    float *weights = (float *)allocate(count, sizeof *weights);
+    for (int i = 0; i < count; i++) weights[i] = (float)(1 / targets_in_step);
+    device_upload(model->pack.target_weights, weights, count * sizeof *weights);
+    free(weights);
+}
+
+static void loss_begin(Model *model) { device_zero(model->log_p_sum, sizeof(double), STREAM_COMPUTE); }
+static void loss_add_pack(Model *model) { add_up(model->log_p_sum, model->pack.log_p, model->pack.head_rows); }
+
+// Over all ranks. It waits for the device.
+static double mean_loss(Model *model, double targets) {
+    double log_p = 0;
+    device_download(&log_p, model->log_p_sum, sizeof log_p);
+    fsdp_sum(model->weights.trained, &log_p, 1);
+    return (0 - log_p) / targets;  // not -log_p, which is -0 without targets
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// A step
+
+// Leaves each rank with its share of the gradient of the step's loss. `step` counts from 0. The ranks take the step's
+// packs in turns. All must join in every gather, so one that is left without a pack runs an empty one.
 static StepReport compute_gradient(Model *model, DataLoader *loader, int step, int64_t *own_tokens) {
-    const Topology *topology = &model->shards.state.topology;
-    StepData data = dataloader_step(loader, step);
-    int ranks = topology_ranks(topology), rounds = CEIL_DIV(data.n_packs, ranks);
-    double supervised = (double)MAX(data.supervised, 1), sums[2] = {0, 0};  // of losses and of flops
-
-    watch_activity("step %d", step + 1);
-    shard_begin_step(model->trained, loader->options.seed, step, rounds);
-    device_zero(model->loss_sum, sizeof(double), STREAM_COMPUTE);
-    for (int round = 0; round < rounds; round++) {
-        dataloader_fill(&model->host_pack, loader, step, round * ranks + topology_rank(topology));  // perhaps empty
-        upload_pack(model);
-        layers_forward(model, true);
-        head_and_loss(model, true, (float)(1 / supervised));
-        layers_backward(model);
-        sums[1] += pack_flops(model);
-        if (own_tokens) *own_tokens += model->host_pack.n_tokens;
-    }
-    double norm = shard_finish_step(model->trained);
-    device_download(&sums[0], model->loss_sum, sizeof(double));
-    shard_sum(model->trained, sums, COUNT_OF(sums));
-
+    Fsdp *trained = model->weights.trained;
+    const Topology *topology = &trained->state.topology;
+    const StepData data = dataloader_step(loader, step);
+    const int ranks = topology_ranks(topology), rounds = CEIL_DIV(data.n_packs, ranks);
+    const double targets = (double)MAX(data.supervised, 1);
     StepReport report;
     memset(&report, 0, sizeof report);
     report.step = step + 1, report.n_steps = loader->n_steps, report.epoch = data.epoch + 1;
     report.tokens = data.tokens, report.supervised_tokens = data.supervised;
-    report.loss = sums[0] / supervised, report.gradient_norm = norm, report.flops = sums[1];
+
+    watch_activity("step %d", step + 1);
+    fsdp_begin_step(trained, loader->options.seed, step, rounds);
+    loss_begin(model);
+    for (int round = 0; round < rounds; round++) {
+        dataloader_fill(&model->host_pack, loader, step, round * ranks + topology_rank(topology));
+        weigh_targets_alike(model, targets);
+        layers_forward(model, PASS_TRAIN);
+        head_backward(model);
+        loss_add_pack(model);
+        layers_backward(model);
+        report.flops += pack_flops(model);
+        if (own_tokens) *own_tokens += model->host_pack.n_tokens;
+    }
+    report.gradient_norm = fsdp_finish_step(trained);
+    report.loss = mean_loss(model, targets);
+    fsdp_sum(trained, &report.flops, 1);
     return report;
 }
 
-static void forward_only(Model *model) {
-    upload_pack(model);
-    layers_forward(model, false);
-    head_and_loss(model, false, 0);
-}
-
-// The mean loss over every supervised token. The loader's steps have one pack a rank.
+// The mean loss over every target. The loader's steps have one pack a rank.
 static double evaluate(Model *model, DataLoader *loader) {
     watch_activity("validation");
     progress_begin("evaluating", loader->n_steps);
-    double supervised = 0, loss = 0;
-    device_zero(model->loss_sum, sizeof(double), STREAM_COMPUTE);
+    double targets = 0;
+    loss_begin(model);
     for (int step = 0; step < loader->n_steps; step++) {
-        supervised += (double)dataloader_step(loader, step).supervised;
+        targets += (double)dataloader_step(loader, step).supervised;
         dataloader_fill(&model->host_pack, loader, step, this_rank());
-        forward_only(model);
+        layers_forward(model, PASS_EVALUATE);
+        head_forward(model);
+        loss_add_pack(model);
         progress_add(1);
     }
-    device_download(&loss, model->loss_sum, sizeof loss);
-    shard_sum(model->trained, &loss, 1);
+    double loss = mean_loss(model, targets);
     progress_end();
-    return loss / supervised;
+    return loss;
 }
 
-// Greedy answers to the sampler's prompts, a token a pass.
+// Greedy answers to the sampler's prompts, a token a pass. Only each prompt's last row needs logits: one chunk.
 static void sample(Model *model, Sampler *sampler) {
     sampler_begin(sampler);
     while (sampler_next_pack(sampler, &model->host_pack)) {
-        forward_only(model);
-        sampler_take_logits(sampler, model->scratch.logits.data, model->config.vocabulary);
+        layers_forward(model, PASS_EVALUATE);
+        Head head = head_begin(model, PASS_EVALUATE);
+        Tensor last_rows = chunk_of(model, &model->common.selected, 0), logits = head_logits(model, &head, &last_rows);
+        unit_release(&model->weights, &head.unit);
+        sampler_take_logits(sampler, logits.plain, logits.columns);
     }
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
 // The run
 
+// The adapter of --lora-from decides LoRA's flags. Without that flag this does nothing.
+static PeftFiles open_adapter(const Model *model, Options *options) {
+    PeftFiles peft;
+    memset(&peft, 0, sizeof peft);
+    if (!options->lora_from) return peft;
+    peft = peft_open(options->lora_from, &model->weights.table);
+    options_take_lora(options, &peft.lora);
+    return peft;
+}
+
+// Decides how many ranks split the state and how much each layer keeps, before anything is allocated.
 static Plan plan_model(Model *model, const Options *options, const Device *device, const RunData *data) {
     const Config *c = &model->config;
     say("model: %s, %d layers of %d channels, %s parameters", c->model_type, c->n_layers, c->channels,
-        with_commas(model->table.total_elements).text);
+        with_commas(model->weights.table.total_elements).text);
     if (!options->plan) config_check_kernels(c);
-    model_choose_trained(model, options);
+    weights_choose_trained(&model->weights, &options->lora, options->seed);
     Sizing needs;
     memset(&needs, 0, sizeof needs);
     needs.rows = data->max_rows, needs.tiles = data->max_tiles;
@@ -791,14 +962,17 @@ static Plan plan_model(Model *model, const Options *options, const Device *devic
     return plan;
 }
 
+// AdamW updates each rank's share alone, so it needs nothing from the others but the gradient's norm, for clipping.
 static void train_step(Model *model, Run *run, const Outputs *outputs, DataLoader *loader, bool is_first) {
     const Options *options = run->options;
     double start = seconds_now();
     StepReport report = compute_gradient(model, loader, run->progress.step, NULL);
-    if (is_first && options->dump_grads) outputs_dump_gradients(outputs, state_as_source(&model->trained->state));
+    if (is_first && options->dump_grads)
+        outputs_dump_gradients(outputs, state_as_source(&model->weights.trained->state));
     report.lr = learning_rate(&options->optimizer, report.step, report.n_steps);
     if (run_accepts_step(run, &report)) {
-        optimizer_update(model->trained, &options->optimizer, report.lr, report.gradient_norm, run->progress.updates);
+        optimizer_update(model->weights.trained, &options->optimizer, report.lr, report.gradient_norm,
+                         run->progress.updates);
     }
     report.seconds = seconds_now() - start;  // a GPU is still updating: that counts towards the next step
     metrics_step(&run->metrics, &report);
@@ -807,22 +981,23 @@ static void train_step(Model *model, Run *run, const Outputs *outputs, DataLoade
 static void fine_tune(Model *model, Options *options, const Device *device, RunData *data) {
     // Everything is checked before anything is loaded or written.
     run_data_open(data, options, model->config.vocabulary);
-    ModelFiles source = model_files_open(options->model, &model->table);
-    PeftFiles peft = peft_open(options, &model->table);
+    ModelFiles source = model_files_open(options->model, &model->weights.table);
+    PeftFiles peft = open_adapter(model, options);
     Run run = run_open(options, &source, data->train_set.fingerprint);
     run_data_lay_out(data, options, options->steps);
     run_data_print(data);
     const int first_step = run.progress.step, n_steps = data->train.n_steps;
     Plan plan = plan_model(model, options, device, data);
-    State *state = &model->trained->state;
-    Outputs outputs = {options, &source, &model->adapters};
+    State *state = &model->weights.trained->state;
+    Outputs outputs = {options, &source, &model->weights.adapters};
     run_check(&run, n_steps, state->table, outputs_bytes(&outputs));
 
     model_allocate(model, &plan);
+    // What trains starts from `start`, unless run_start() finds a checkpoint to resume.
     Source start = model_files_as_source(&source);
-    if (model->table.frozen) {
-        state_load(&model->shards.state, ARRAY_WEIGHT, start);
-        start = options->lora_from ? peft_as_source(&peft) : adapters_fresh(&model->adapters);
+    if (weights_are_frozen(&model->weights)) {
+        state_load(&model->weights.of_model.state, ARRAY_WEIGHT, start);
+        start = options->lora_from ? peft_as_source(&peft) : adapters_fresh(&model->weights.adapters);
     }
     run_start(&run, state, start, device->peak_flops * rank_count() / device->sharers);
     health_start(device->bus_id);
@@ -841,7 +1016,7 @@ static void fine_tune(Model *model, Options *options, const Device *device, RunD
         if (profiled) profile_start();
         train_step(model, &run, &outputs, &data->train, step == first_step);
         if (profiled) profile_print(profile_stop(), device, &model->arena);
-        if (!run_goes_on(&run, state)) return;
+        if (!run_goes_on(&run, state)) return;  // it saves when that is due, and stops at a signal or the time limit
     }
     outputs_write(&outputs, state_as_source(state));
 }
@@ -850,15 +1025,15 @@ static void fine_tune(Model *model, Options *options, const Device *device, RunD
 // Instead of training: --export-from, --plan, --bench and --self-check
 
 static void export_checkpoint(Model *model, Options *options) {
-    ModelFiles source = model_files_open(options->model, &model->table);
+    ModelFiles source = model_files_open(options->model, &model->weights.table);
     Checkpoint checkpoint = open_checkpoint_to_export(options, &source);
-    model_choose_trained(model, options);
-    Outputs outputs = {options, &source, &model->adapters};
+    weights_choose_trained(&model->weights, &options->lora, options->seed);
+    Outputs outputs = {options, &source, &model->weights.adapters};
     outputs_write(&outputs, checkpoint_as_source(&checkpoint));
 }
 
 static void print_plan(Model *model, Options *options, const Device *device, RunData *data) {
-    peft_open(options, &model->table);
+    open_adapter(model, options);
     bool has_data = option_given(options, "data") || dataset_exists(options->data, "train");
     if (has_data) {
         run_data_open(data, options, model->config.vocabulary);
@@ -873,34 +1048,35 @@ static void print_plan(Model *model, Options *options, const Device *device, Run
 
 static void fill_with_random_weights(Model *model, const Plan *plan, uint32_t seed) {
     model_allocate(model, plan);
-    state_fill_random(&model->shards.state, seed);
-    state_fill_random(&model->adapter_shards.state, seed);
+    state_fill_random(&model->weights.of_model.state, seed);
+    state_fill_random(&model->weights.of_adapters.state, seed);
 }
 
 static double bench_step(Model *model, const Options *options, RunData *data, int step, int64_t *own_tokens) {
     StepReport report = compute_gradient(model, &data->train, step, own_tokens);
     if (!isfinite(report.loss + report.gradient_norm)) fail_run("the benchmark's loss or gradient is not finite.");
-    optimizer_update(model->trained, &options->optimizer, options->optimizer.lr, report.gradient_norm, step + 1);
+    optimizer_update(model->weights.trained, &options->optimizer, options->optimizer.lr, report.gradient_norm,
+                     step + 1);
     return report.flops;
 }
 
 static void bench(Model *model, Options *options, const Device *device, RunData *data) {
     const int warmup = 2, timed = options->steps > 0 ? options->steps : 5;
-    peft_open(options, &model->table);
+    open_adapter(model, options);
     run_data_make_up(data, options, model->config.vocabulary, warmup + timed + 1);
     Plan plan = plan_model(model, options, device, data);
     fill_with_random_weights(model, &plan, options->seed);
     for (int step = 0; step < warmup; step++) bench_step(model, options, data, step, NULL);
 
     device_synchronize();
-    BenchResult result = {timed, 0, 0, -seconds_now(), -launches_so_far(), -shard_link_bytes()};
+    BenchResult result = {timed, 0, 0, -seconds_now(), -launches_so_far(), -fsdp_link_bytes()};
     for (int step = warmup; step < warmup + timed; step++) {
         result.flops += bench_step(model, options, data, step, &result.tokens);
     }
     device_synchronize();
     result.seconds += seconds_now();
     result.launches += launches_so_far();
-    result.link_bytes += shard_link_bytes();
+    result.link_bytes += fsdp_link_bytes();
 
     if (options->profile) {
         profile_start();
@@ -914,7 +1090,7 @@ static void bench(Model *model, Options *options, const Device *device, RunData 
 static void self_check(Model *model, Options *options, RunData *data) {
     static Model alone;
     Device device = device_start(options);
-    model_declare(model, self_check_config(options, &device), options->fp8);
+    model_declare(model, self_check_config(options, &device), options);
     run_data_make_up(data, options, model->config.vocabulary, 2);
     Plan plan = plan_model(model, options, &device, data);
     fill_with_random_weights(model, &plan, options->seed);
@@ -924,13 +1100,13 @@ static void self_check(Model *model, Options *options, RunData *data) {
     compute_gradient(model, &data->train, 1, NULL);
     Profile profile = profile_stop();
 
-    model_declare(&alone, model->config, options->fp8);
-    model_choose_trained(&alone, options);
+    model_declare(&alone, model->config, options);
+    weights_choose_trained(&alone.weights, &options->lora, options->seed);
     Rehearsal rehearsal = {lay_out_model, &alone};
     Plan plan_alone = plan_for_one_rank(&plan, rehearsal);
     fill_with_random_weights(&alone, &plan_alone, options->seed);
     compute_gradient(&alone, &data->train, 1, NULL);
-    self_check_gradients(&model->shards.state, &alone.shards.state);
+    self_check_gradients(&model->weights.of_model.state, &alone.weights.of_model.state);
     self_check_print_waits(&profile, &device);
 }
 
@@ -939,7 +1115,7 @@ static void do_as_asked(Model *model, Options *options, RunData *data) {
         self_check(model, options, data);
         return;
     }
-    model_declare(model, config_read(options->model), options->fp8);
+    model_declare(model, config_read(options->model), options);
     if (options->show_pack) {
         run_data_show_pack(data, options, model->config.vocabulary);
     } else if (options->export_from) {

@@ -11,6 +11,7 @@ master weights' low bits and AdamW's moments.
 """
 
 import argparse
+import math
 import os
 import re
 import sys
@@ -114,9 +115,16 @@ def train(program: Path, case: Case, inputs: Path, timeout: float) -> dict[str, 
         return results_of(trainer.train(launch, *folders, *TRAINING, *case.flags(), timeout=timeout, env=one_thread))
 
 
+def agree(name: str, old: object, new: object) -> bool:
+    """A loss is a report, and a mean of fp32 values: it may move by fp32's last place. All else keeps its bits."""
+    if name.endswith("loss") and isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return all(math.isclose(was, now, rel_tol=2**-23) for was, now in zip(old, new, strict=True))
+    return old == new
+
+
 def describe_difference(old: dict[str, object], new: dict[str, object]) -> str:
     """Empty if there is none."""
-    names = [name for name in old | new if old.get(name) != new.get(name)]
+    names = [name for name in old | new if not agree(name, old.get(name), new.get(name))]
     lines = [f"{name}: was {old[name]}, is {new[name]}" for name in names if name in METRICS]
     if tensors := [name for name in names if name not in METRICS]:
         lines.append(f"{len(tensors)} of {len(old | new) - len(METRICS)} tensors differ: {', '.join(tensors[:3])} ...")

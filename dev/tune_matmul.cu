@@ -71,7 +71,7 @@ static const std::pair<int, int> LARGE_TILES[] = {{CUBLASLT_MATMUL_TILE_128x256,
                                                   {CUBLASLT_MATMUL_TILE_256x160, CUBLASLT_CLUSTER_SHAPE_1x2x1}};
 
 // The heuristic's suggestions, the first of them first; then that one with other tiles and options.
-static std::vector<Candidate> candidates_for(const Product &product) {
+static std::vector<Candidate> candidates_for(const LibraryProduct &product) {
     std::vector<Candidate> candidates;
     std::set<std::string> seen;
     auto add = [&](const Algorithm &settings) {
@@ -94,7 +94,7 @@ static std::vector<Candidate> candidates_for(const Product &product) {
 }
 
 struct Bench {
-    Product product;
+    LibraryProduct product;
     floatX *out;
     Operand a, b;
 
@@ -168,13 +168,13 @@ static void tune_layer(const std::string &label, Layer layer, bool fp8) {
     std::vector<void *> memory;
     auto take = [&](size_t bytes) { return memory.emplace_back(device_allocate(bytes)); };
     auto random_matrix = [&](size_t rows, size_t columns) {
-        Operand x = operand((floatX *)take(rows * columns * sizeof(floatX)));
-        fill_random(x.data, rows * columns, 0.03f, {(uint32_t)memory.size(), 0});
-        if (!fp8) return x;
+        auto *x = (floatX *)take(rows * columns * sizeof(floatX));
+        fill_random(x, rows * columns, 0.03f, {(uint32_t)memory.size(), 0});
+        if (!fp8) return plain_operand(x);
         Operand cast = operand_in(FORMAT_E4M3, take(rows * columns), (float *)take(sizeof(float)));
-        cast.maximum = (float *)take(sizeof(float));
-        measure_maximum(cast.maximum, x.data, rows * columns);
-        cast_e4m3((uint8_t *)cast.data, nullptr, cast.scale, x.data, cast.maximum, rows, columns);
+        auto *maximum = (float *)take(sizeof(float));
+        measure_maximum(maximum, x, rows * columns);
+        cast_e4m3((uint8_t *)cast.data, nullptr, cast.scales, x, maximum, rows, columns);
         return cast;
     };
     int rows = layer.rows, out = layer.out, in = layer.in;
@@ -184,7 +184,7 @@ static void tune_layer(const std::string &label, Layer layer, bool fp8) {
         if (fp8)
             shape = {
                 shape.m, shape.n, shape.k, false, true, shape.accumulate, shape.a_transposed ? IN_E4M3 : IN_E4M3_FAST};
-        tune({Product(shape, 16), result, a, b}, label + " " + direction);
+        tune({LibraryProduct(shape, 16), result, a, b}, label + " " + direction);
     };
     run("forward", {rows, out, in, false, true, false}, x, weight);
     run("d_input", {rows, in, out, false, false, strcmp(layer.name, "qkvz") == 0}, y, weight);  // adds to ba's

@@ -34,6 +34,8 @@ void backend_set_workspace(void *memory);
 void *device_allocate(size_t bytes);  // zeroed, aligned to 256 bytes
 void device_free(void *memory);
 void device_zero(void *memory, size_t bytes, Stream stream);
+// Says that nothing will read these bytes. The CPU fills them with NaN, so that a test notices if something does.
+void device_forget(void *memory, size_t bytes);
 void device_copy(void *out, const void *in, size_t bytes, Stream stream);
 void device_upload(void *device, const void *host, size_t bytes);    // in compute order; `host` is free on return
 void device_download(void *host, const void *device, size_t bytes);  // waits for the compute stream

@@ -6,59 +6,34 @@
 //
 // Where a product's weight gradient needs a forward result that was not kept, the backward op writes it `again`,
 // with the same bits: it has the inputs in hand anyway. NULL skips that.
+//
+// An op whose comment says so casts its own result where forms_to_cast() asks for that, with the bits of prepare().
 #pragma once
 
 #include <stdbool.h>
 
 #include "kernels/backend.h"
 #include "kernels/layout.h"
-#include "kernels/numbers.h"
+#include "kernels/tensor.h"
 
 BEGIN_C_LINKAGE
 
 // ---------------------------------------------------------------------------------------------------------------
 // Matrix products
 
-typedef enum {
-    FORMAT_FLOATX,
-    FORMAT_E4M3,         // `data` is bytes, and a value is its byte's times *scale
-    FORMAT_E4M3_BLOCKS,  // the same, with a scale for every E4M3_BLOCK columns: see swiglu_forward()
-} Format;
-
-// What a product reads. Its format decides how the product runs, so the model's blocks never ask.
-//
-// Ops write floatX. Unless `maximum` is NULL they also store there the largest magnitude_bits() of the rounded values,
-// which a cast to FP8 will need. Where two ops fill one operand, the comment on the second says that it only raises it.
-//
-// An op whose comment says so can make that cast itself. Given `by_columns` it writes the copies and *scale, with
-// the bits of cast_e4m3(), instead of `data`, which is NULL. Rows and columns are then multiples of 16.
-typedef struct {
-    floatX *data;
-    Format format;
-    float *scale;
-    float *maximum;
-    uint8_t *by_rows, *by_columns;  // FP8 copies: as it is, and transposed
-} Operand;
-
-static inline Operand operand_in(Format format, void *data, float *scale) {
-    Operand made = {(floatX *)data, format, scale, NULL, NULL, NULL};
-    return made;
-}
-
-static inline Operand operand(floatX *data) { return operand_in(FORMAT_FLOATX, data, NULL); }
-
-// out (m, n) = or += A (m, k) B (k, n). A transposed operand is stored the other way round. Any m, n and k above 0.
-void matmul(floatX *out, const Operand *a, bool a_transposed, const Operand *b, bool b_transposed, int m, int n, int k,
-            bool accumulate);
-
-// out (m, n) = or += A (m, k) B^T, where B is (n, k); both are FORMAT_E4M3, and m, n and k multiples of 16. The
-// first two directions may accumulate in less than fp32. A weight's gradient may not: it sums over tokens, a few of
-// which are so much larger than the others that they would swamp them.
+// The three products of a linear layer y = x W^T.
 typedef enum { PRODUCT_FORWARD, PRODUCT_D_INPUT, PRODUCT_D_WEIGHT } Direction;
-void matmul_e4m3(floatX *out, const Operand *a, const Operand *b, int m, int n, int k, bool accumulate,
-                 Direction direction);
 
-// *maximum as an op stores it for an Operand. n is a multiple of 16.
+// out (m, n) = or += a b, summed over k. Both operands have one format.
+//
+// In floatX they lie as the linear layer has them: a is (m, k), but (k, m) in PRODUCT_D_WEIGHT; b is (k, n), but (n, k)
+// in PRODUCT_FORWARD. Any m, n and k above 0.
+//
+// In 8 bits a is (m, k) and b is (n, k), and all three are multiples of 16. FP8 may accumulate in less than fp32,
+// except in a weight's gradient: that sums over tokens, a few of which are so large that they would swamp the others.
+void multiply(floatX *out, Operand a, Operand b, int m, int n, int k, Direction direction, bool accumulate);
+
+// *maximum as an op stores it for a Tensor. n is a multiple of 16.
 void measure_maximum(float *maximum, const floatX *x, size_t n);
 
 // out (rows, columns) and out_transposed (columns, rows) = e4m3_nearest(x * e4m3_multiplier(*maximum)), and
@@ -92,11 +67,13 @@ void select_rows(floatX *out, const floatX *table, const int *index, int rows, i
 void embedding_backward(floatX *d_table, const floatX *d_out, const int *tokens, const int *rows_by_token, int rows,
                         int vocabulary, int width);
 
-// *loss_sum += -log softmax(logits[i])[targets[i]] over the rows with a target >= 0. With `backward`, logits
-// (rows, vocabulary) become (softmax - onehot) * gradient_scale, and zeros without a target. Any vocabulary size.
-// The head stays in floatX, so the logits have no maximum.
-void cross_entropy(double *loss_sum, const Operand *logits, const int *targets, int rows, int vocabulary,
-                   float gradient_scale, bool backward);
+// log_p[i] = log softmax(logits[i])[targets[i]], or 0 where the target is negative. Unless `weights` is NULL, the
+// logits (rows, vocabulary) become the gradient of -sum(weights * log_p): (softmax - onehot) * weights[i], and zeros
+// without a target. Any vocabulary size.
+void cross_entropy(float *log_p, floatX *logits, const int *targets, const float *weights, int rows, int vocabulary);
+
+// *total += x[0] + ... + x[n - 1], in double.
+void add_up(double *total, const float *x, int n);
 
 // ---------------------------------------------------------------------------------------------------------------
 // Norms and SwiGLU. rms(x) = x / sqrt(mean(x^2) + eps).
@@ -108,27 +85,26 @@ typedef struct {
     float eps;
 } Norm;
 
-// sum = x + branch, rounded to floatX; normed = rms(sum) * scale. All (rows, width), width at most 8,192.
+// sum = x + branch, rounded to floatX; normed = rms(sum) * scale. All have one shape, at most 8,192 wide.
 // `sum` may be `x`. Without a branch both `sum` and `branch` are NULL, and x is normed.
-void add_norm_forward(const Operand *normed, floatX *sum, const floatX *x, const floatX *branch, const Norm *norm,
-                      int rows, int width);
+void add_norm_forward(Tensor *normed, floatX *sum, const floatX *x, const floatX *branch, const Norm *norm);
 
 // d_sum = or += the gradient that reaches `sum` through the norm. `normed_again` may be `d_normed`.
-void add_norm_backward(const Operand *d_sum, const Operand *normed_again, const floatX *d_normed, const floatX *sum,
-                       const Norm *norm, int rows, int width, bool accumulate);
+void add_norm_backward(Tensor *d_sum, Tensor *normed_again, const floatX *d_normed, const floatX *sum, const Norm *norm,
+                       bool accumulate);
 
 // hidden (rows, width) = silu(gate) * up, where a row of gate_up (rows, 2 width) is gate, then up. `hidden` may be
-// NULL. `saved` is what the backward op will read. In FORMAT_FLOATX that is gate_up itself, and nothing is written. In
-// FORMAT_E4M3_BLOCKS it is written here, each block of gate or of up cast by its own maximum, with scales
-// (rows, 2, CEIL_DIV(width, E4M3_BLOCK)); width is then a multiple of 16.
+// NULL.
+//
+// If gate_up has a copy by rows, that is written too, for the backward op to read in place of the plain form. In
+// FORMAT_E4M3_BLOCKS each block of gate or of up is cast by its own maximum, the scales are
+// (rows, 2, CEIL_DIV(width, E4M3_BLOCK)), and width is a multiple of 16.
 #define E4M3_BLOCK 128
-void swiglu_forward(const Operand *hidden, const Operand *saved, const floatX *gate_up, int rows, int width);
+void swiglu_forward(Tensor *hidden, Tensor *gate_up);
 
-// `d_gate_up` may be a floatX `saved`, and `hidden_again`, which is computed from `saved`, may be `d_hidden`.
-// With FP8 `saved` it can write copies instead, which overlap nothing: both of `d_gate_up`, and `hidden_again` by
-// columns.
-void swiglu_backward(const Operand *d_gate_up, const Operand *hidden_again, const floatX *d_hidden,
-                     const Operand *saved, int rows, int width);
+// Plain results may lie over the inputs: d_gate_up over gate_up, and hidden_again over d_hidden. From an 8-bit gate_up
+// it can cast instead: d_gate_up both ways, and hidden_again by columns.
+void swiglu_backward(Tensor *d_gate_up, Tensor *hidden_again, const floatX *d_hidden, const Tensor *gate_up);
 
 // ---------------------------------------------------------------------------------------------------------------
 // Gated DeltaNet. A row of `qkvz` is q and k (key_heads each), then v and z (value_heads each); a row of `qkv` is the
@@ -162,9 +138,8 @@ void convolution_and_gates_forward(floatX *qkv, const DeltaGates *gates, const f
                                    DeltaShape shape, const PackLayout *pack);
 
 // Writes the q, k and v columns of d_qkvz, and only raises its maximum. d_weight +=, unless NULL.
-void convolution_and_gates_backward(const Operand *d_qkvz, float *d_weight, const DeltaGates *gates,
-                                    const floatX *d_qkv, const floatX *qkvz, const float *weight, DeltaShape shape,
-                                    const PackLayout *pack);
+void convolution_and_gates_backward(Tensor *d_qkvz, float *d_weight, const DeltaGates *gates, const floatX *d_qkv,
+                                    const floatX *qkvz, const float *weight, DeltaShape shape, const PackLayout *pack);
 
 // For each value head, with S (head_size, head_size) zero at an example's start:
 //     S = exp(g) S;   S += k (beta (v - S^T k))^T;   out = S^T q / sqrt(head_size)
@@ -179,13 +154,12 @@ void delta_rule_backward(floatX *d_qkv, float *d_b, float *d_g, void *scratch, c
                          const PackLayout *pack);
 
 // out = rms(x) * scale * silu(z) over each head, with one scale (head_size) for all. out and x are (rows, value width).
-void gated_norm_forward(const Operand *out, const floatX *x, const floatX *qkvz, const Norm *norm, DeltaShape shape,
-                        int rows);
+void gated_norm_forward(Tensor *out, const floatX *x, const floatX *qkvz, const Norm *norm, DeltaShape shape);
 
-// Writes d_x and the z columns of d_qkvz. `d_x` may be `d_out`. It can write `out_again` as a copy by columns, and then
+// Writes d_x and the z columns of d_qkvz. `d_x` may be `d_out`. It can cast `out_again` by columns, and then
 // reads the maximum that the forward op left.
-void gated_norm_backward(floatX *d_x, const Operand *d_qkvz, const Operand *out_again, const floatX *d_out,
-                         const floatX *x, const floatX *qkvz, const Norm *norm, DeltaShape shape, int rows);
+void gated_norm_backward(floatX *d_x, Tensor *d_qkvz, Tensor *out_again, const floatX *d_out, const floatX *x,
+                         const floatX *qkvz, const Norm *norm, DeltaShape shape);
 
 // ---------------------------------------------------------------------------------------------------------------
 // Attention. A row of `projected` is every query head (each followed by its gate, if gated), then k, then v. A row of
@@ -212,22 +186,23 @@ void qk_norm_rope_forward(floatX *qk, const floatX *projected, const Norm *q_nor
                           const float *rope, AttentionShape shape, const PackLayout *pack);
 
 // Writes the q and k columns of d_projected, and only raises its maximum.
-void qk_norm_rope_backward(const Operand *d_projected, const floatX *d_qk, const floatX *projected, const Norm *q_norm,
+void qk_norm_rope_backward(Tensor *d_projected, const floatX *d_qk, const floatX *projected, const Norm *q_norm,
                            const Norm *k_norm, const float *rope, AttentionShape shape, const PackLayout *pack);
 
 // out (T, out width) = softmax(q k^T / sqrt(head_size)) v, causal within each example, times sigmoid(gate) if gated.
 // log_sums (heads, T) is the natural logarithm of each softmax's denominator.
-void attention_forward(const Operand *out, float *log_sums, const floatX *qk, const floatX *projected,
-                       AttentionShape shape, const PackLayout *pack);
+void attention_forward(Tensor *out, float *log_sums, const floatX *qk, const floatX *projected, AttentionShape shape,
+                       const PackLayout *pack);
 
 // Writes d_qk and the gate and v columns of d_projected; d_out and scratch (heads, T) are left undefined. The gated
 // `out` is all that it needs: d_gate = d_out * out * (1 - sigmoid(gate)), and the softmax's row term is d_out . out.
-void attention_backward(floatX *d_qk, const Operand *d_projected, floatX *d_out, float *scratch, const floatX *out,
+void attention_backward(floatX *d_qk, Tensor *d_projected, floatX *d_out, float *scratch, const floatX *out,
                         const float *log_sums, const floatX *qk, const floatX *projected, AttentionShape shape,
                         const PackLayout *pack);
 
 // NULL if this back end has kernels for the shape, else what it would need, such as "heads of 64, 128 or 256".
 const char *attention_requirement(AttentionShape shape);
+const char *rope_requirement(AttentionShape shape);
 const char *delta_rule_requirement(DeltaShape shape);
 
 // ---------------------------------------------------------------------------------------------------------------
@@ -261,8 +236,8 @@ typedef struct {
 } AdamStep;
 
 // w is the master weight of kernels/numbers.h; fp32 builds have no low_bits. The update uses m and v before rounding.
-// It only raises the weight's maximum.
-void adamw(const Operand *weight, int8_t *low_bits, floatX *m, floatX *v, const floatX *gradient, size_t n,
+// Unless NULL, *maximum is raised to that of the new weights.
+void adamw(floatX *weight, float *maximum, int8_t *low_bits, floatX *m, floatX *v, const floatX *gradient, size_t n,
            AdamStep step, Noise noise);
 void adamw_fp32(float *weight, float *m, float *v, const float *gradient, size_t n, AdamStep step);
 

@@ -1,6 +1,7 @@
 #include "kernels/layout.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "kernels/backend.h"
 
@@ -13,21 +14,22 @@ size_t pack_layout_bytes(int max_rows, int max_tiles) {
     return max_rows * sizeof(int) + max_tiles * (sizeof(Example) + sizeof(Tile));  // an example has a tile or more
 }
 
-PackLayout pack_layout_upload(void *device, const int *lengths, int n_examples) {
-    PackLayout layout = {.n_examples = n_examples};
-    for (int e = 0; e < n_examples; e++) {
-        layout.rows += lengths[e];
-        layout.n_tiles += CEIL_DIV(lengths[e], TILE_ROWS);
-        layout.causal_pairs += 0.5 * lengths[e] * (lengths[e] + 1.0);
+PackLayout pack_layout_upload(void *device, const int *position_ids, int rows) {
+    PackLayout layout = {.rows = rows};
+    for (int row = 0; row < rows; row++) {
+        layout.n_examples += position_ids[row] == 0;
+        layout.n_tiles += position_ids[row] % TILE_ROWS == 0;
+        layout.causal_pairs += position_ids[row] + 1;
     }
-    size_t bytes = pack_layout_bytes(layout.rows, layout.n_tiles);
-    int *positions = allocate(bytes, 1);
-    Tile *tiles = (Tile *)(positions + layout.rows);
+    const int n_examples = layout.n_examples;
+    size_t bytes = pack_layout_bytes(rows, layout.n_tiles);
+    int *positions = memcpy(allocate(bytes, 1), position_ids, rows * sizeof(int));
+    Tile *tiles = (Tile *)(positions + rows);
     Example *examples = (Example *)(tiles + layout.n_tiles);
 
-    for (int e = 0, row = 0; e < n_examples; e++) {
-        examples[e] = (Example){.start = row, .length = lengths[e]};
-        for (int position = 0; position < lengths[e]; position++) positions[row++] = position;
+    for (int e = n_examples - 1, end = rows; e >= 0; end = examples[e--].start) {
+        int length = position_ids[end - 1] + 1;
+        examples[e] = (Example){.start = end - length, .length = length};
     }
     qsort(examples, n_examples, sizeof *examples, longest_first);
     for (int e = 0, tile = 0; e < n_examples; e++) {

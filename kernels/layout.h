@@ -31,7 +31,7 @@ typedef struct {
 
 size_t pack_layout_bytes(int max_rows, int max_tiles);
 
-// `lengths` are the examples in row order, padding included. `device` has pack_layout_bytes().
-PackLayout pack_layout_upload(void *device, const int *lengths, int n_examples);
+// An example starts at each row whose position is 0. `device` has pack_layout_bytes().
+PackLayout pack_layout_upload(void *device, const int *position_ids, int rows);
 
 END_C_LINKAGE

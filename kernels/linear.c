@@ -1,97 +1,89 @@
 #include "kernels/linear.h"
 
-static bool in_fp8(const Linear *linear) { return linear->weight.format == FORMAT_E4M3; }
-static Operand e4m3(uint8_t *bytes, float *scale) { return operand_in(FORMAT_E4M3, bytes, scale); }
+// x in the linear layer's format, for a sum along its rows or down its columns. floatX serves both as it lies.
+static Operand operand_of(Tensor *x, unsigned form, const Linear *linear) {
+    if (linear->format == FORMAT_FLOATX) return plain_operand(x->plain);
+    prepare(x, form);
+    return form == FORM_BY_ROWS ? x->by_rows : x->by_columns;
+}
+
+// ---------------------------------------------------------------------------------------------------------------
+// Adapters, whose products are narrow and stay in floatX
+
 static int adapter_width(const Linear *linear) { return linear->adapter.blocks.n_blocks * linear->adapter.blocks.rank; }
 
-// Only a frozen layer has an adapter, and that reads floatX.
-static bool trains_in_fp8(const Linear *linear) { return in_fp8(linear) && linear->gradient; }
-
-Operand linear_input_to_write(const Linear *linear, const Operand *in) {
-    if (!trains_in_fp8(linear)) return *in;
-    const LinearScratch *s = linear->scratch;
-    return (Operand){.scale = &s->scales[1].value, .maximum = in->maximum, .by_columns = s->other_by_columns};
+static void narrow_product(floatX *out, floatX *a, floatX *b, int m, int n, int k, Direction direction) {
+    multiply(out, plain_operand(a), plain_operand(b), m, n, k, direction, false);
 }
 
-Operand linear_gradient_to_write(const Linear *linear, const Operand *d_out, int rows) {
-    if (!trains_in_fp8(linear)) return *d_out;
-    uint8_t *bytes = (uint8_t *)d_out->data;
-    return (Operand){.scale = &linear->scratch->scales[2].value,
-                     .maximum = d_out->maximum,
-                     .by_rows = bytes,
-                     .by_columns = bytes + (size_t)rows * linear->out};
+// (x A^T) B^T
+static Addend adapter_forward(const Tensor *x, const Linear *linear) {
+    const Adapter *adapter = &linear->adapter;
+    const int width = adapter_width(linear);
+    if (width == 0) return (Addend){0};
+    adapter_spread(adapter->block_diagonal, adapter->b, adapter->blocks);
+    narrow_product(adapter->hidden->plain, x->plain, adapter->a, x->rows, width, x->columns, PRODUCT_FORWARD);
+    return (Addend){adapter->hidden->plain, adapter->block_diagonal, width};
 }
 
-// Those that came with it, or the place for them.
-static Operand gradient_copies(const Linear *linear, const Operand *d_out) {
-    if (d_out->by_columns) return *d_out;
-    const LinearScratch *s = linear->scratch;
-    return (Operand){
-        .scale = &s->scales[0].value, .by_rows = s->by_rows, .by_columns = linear->gradient ? s->by_columns : NULL};
+// d_y B, which both backward products need.
+static floatX *adapter_d_hidden(const Tensor *d_y, const Linear *linear) {
+    const Adapter *adapter = &linear->adapter;
+    if (!adapter->d_hidden->ready) {
+        adapter_spread(adapter->block_diagonal, adapter->b, adapter->blocks);
+        narrow_product(adapter->d_hidden->plain, d_y->plain, adapter->block_diagonal, d_y->rows, adapter_width(linear),
+                       d_y->columns, PRODUCT_D_INPUT);
+        adapter->d_hidden->ready = FORM_PLAIN;
+    }
+    return adapter->d_hidden->plain;
 }
 
-// An adapter's term is written first, and the large product adds to it as it stores: that saves a pass over the result.
-
-void linear_forward(floatX *out, const Operand *in, const Linear *linear, int rows) {
-    const LinearScratch *s = linear->scratch;
-    int width = adapter_width(linear);
-    if (width > 0) {
-        const Adapter *adapter = &linear->adapter;
-        Operand a = operand(adapter->a), hidden = operand(adapter->hidden), b = operand(s->block_diagonal);
-        adapter_spread(b.data, adapter->b, adapter->blocks);
-        matmul(hidden.data, in, false, &a, true, rows, width, linear->in, false);
-        matmul(out, &hidden, false, &b, true, rows, linear->out, width, false);
-    }
-    if (in_fp8(linear)) {
-        Operand x = e4m3(s->by_rows, &s->scales[0].value);
-        cast_e4m3(s->by_rows, NULL, x.scale, in->data, in->maximum, rows, linear->in);
-        matmul_e4m3(out, &x, &linear->weight, rows, linear->out, linear->in, width > 0, PRODUCT_FORWARD);
-    } else {
-        matmul(out, in, false, &linear->weight, true, rows, linear->out, linear->in, width > 0);
-    }
+// (d_y B) A
+static Addend adapter_backward_input(const Tensor *d_y, const Linear *linear) {
+    const int width = adapter_width(linear);
+    return width == 0 ? (Addend){0} : (Addend){adapter_d_hidden(d_y, linear), linear->adapter.a, width};
 }
 
-void linear_backward_input(floatX *d_in, const Operand *d_out, const Linear *linear, int rows, bool accumulate) {
-    const LinearScratch *s = linear->scratch;
-    int width = adapter_width(linear);
-    if (width > 0) {
-        const Adapter *adapter = &linear->adapter;
-        Operand a = operand(adapter->a), d_hidden = operand(adapter->d_hidden), b = operand(s->block_diagonal);
-        adapter_spread(b.data, adapter->b, adapter->blocks);
-        matmul(d_hidden.data, d_out, false, &b, false, rows, width, linear->out, false);
-        matmul(d_in, &d_hidden, false, &a, false, rows, linear->in, width, accumulate);
-        accumulate = true;
-    }
-    if (in_fp8(linear)) {
-        Operand copies = gradient_copies(linear, d_out);
-        Operand d = e4m3(copies.by_rows, copies.scale), w = e4m3(s->other_by_columns, linear->weight.scale);
-        transpose_bytes(s->other_by_columns, (const uint8_t *)linear->weight.data, linear->out, linear->in);
-        if (!d_out->by_columns) {
-            cast_e4m3(copies.by_rows, copies.by_columns, d.scale, d_out->data, d_out->maximum, rows, linear->out);
-        }
-        matmul_e4m3(d_in, &d, &w, rows, linear->in, linear->out, accumulate, PRODUCT_D_INPUT);
-    } else {
-        matmul(d_in, d_out, false, &linear->weight, false, rows, linear->in, linear->out, accumulate);
-    }
+static void adapter_backward_weights(const Linear *linear, const Tensor *d_y, const Tensor *x) {
+    const Adapter *adapter = &linear->adapter;
+    const int width = adapter_width(linear);
+    if (width == 0) return;
+    narrow_product(adapter->d_a, adapter_d_hidden(d_y, linear), x->plain, width, x->columns, x->rows, PRODUCT_D_WEIGHT);
+    narrow_product(adapter->block_diagonal, d_y->plain, adapter->hidden->plain, d_y->columns, width, x->rows,
+                   PRODUCT_D_WEIGHT);
+    adapter_collect(adapter->d_b, adapter->block_diagonal, adapter->blocks);
 }
 
-void linear_backward_weight(const Linear *linear, const Operand *d_out, const Operand *in, int rows, bool accumulate) {
-    const LinearScratch *s = linear->scratch;
-    int width = adapter_width(linear);
-    if (width > 0) {
-        const Adapter *adapter = &linear->adapter;
-        Operand hidden = operand(adapter->hidden), d_hidden = operand(adapter->d_hidden);
-        matmul(adapter->d_a, &d_hidden, true, in, false, width, linear->in, rows, false);
-        matmul(s->block_diagonal, d_out, true, &hidden, false, linear->out, width, rows, false);
-        adapter_collect(adapter->d_b, s->block_diagonal, adapter->blocks);
-    }
-    if (!linear->gradient) return;
-    if (in_fp8(linear)) {
-        Operand copies = gradient_copies(linear, d_out);
-        Operand d = e4m3(copies.by_columns, copies.scale), x = e4m3(s->other_by_columns, &s->scales[1].value);
-        if (!in->by_columns) cast_e4m3(NULL, s->other_by_columns, x.scale, in->data, in->maximum, rows, linear->in);
-        matmul_e4m3(linear->gradient, &d, &x, linear->out, linear->in, rows, accumulate, PRODUCT_D_WEIGHT);
-    } else {
-        matmul(linear->gradient, d_out, true, in, false, linear->out, linear->in, rows, accumulate);
-    }
+// ---------------------------------------------------------------------------------------------------------------
+// The three products. Each takes a copy of the weight's Tensor, since all weights share the memory of `by_columns`.
+
+void linear_forward(Result y, Tensor *x, const Linear *linear) {
+    Tensor w = linear->weight;
+    Product product = {.m = x->rows, .n = w.rows, .k = w.columns, .direction = PRODUCT_FORWARD, .result = y};
+    product.addend = adapter_forward(x, linear);
+    product.b = operand_of(&w, FORM_BY_ROWS, linear);
+    product.a = operand_of(x, FORM_BY_ROWS, linear);
+    matmul(&product);
+}
+
+void linear_backward_input(Result d_x, Tensor *d_y, const Linear *linear) {
+    Tensor w = linear->weight;
+    Product product = {.m = d_y->rows, .n = w.columns, .k = w.rows, .direction = PRODUCT_D_INPUT, .result = d_x};
+    product.addend = adapter_backward_input(d_y, linear);
+    product.b = operand_of(&w, FORM_BY_COLUMNS, linear);
+    // One pass over d_y makes the copy that the weight's gradient needs as well.
+    if (linear->format != FORMAT_FLOATX && linear->gradient.plain) prepare(d_y, FORM_BY_ROWS | FORM_BY_COLUMNS);
+    product.a = operand_of(d_y, FORM_BY_ROWS, linear);
+    matmul(&product);
+}
+
+void linear_backward_weight(const Linear *linear, Epilogue store_or_add, Tensor *d_y, Tensor *x) {
+    adapter_backward_weights(linear, d_y, x);
+    Tensor d_w = linear->gradient;
+    if (!d_w.plain) return;
+    Product product = {.m = d_w.rows, .n = d_w.columns, .k = x->rows, .direction = PRODUCT_D_WEIGHT};
+    product.result = result_of(store_or_add, &d_w, NULL, NULL);
+    product.a = operand_of(d_y, FORM_BY_COLUMNS, linear);
+    product.b = operand_of(x, FORM_BY_COLUMNS, linear);
+    matmul(&product);
 }

@@ -1,7 +1,7 @@
-// A linear layer's three products, on any back end. FP8 and adapters are dealt with here, out of the model's sight.
+// A linear layer's three products, on any back end. Number formats and adapters stay here, out of the model's sight.
 #pragma once
 
-#include "kernels/kernels.h"
+#include "kernels/product.h"
 
 BEGIN_C_LINKAGE
 
@@ -10,41 +10,20 @@ typedef struct {
     AdapterBlocks blocks;  // n_blocks is 0 where there is no adapter
     floatX *a, *b;         // (n_blocks * rank, in), and the blocks
     floatX *d_a, *d_b;
-    floatX *hidden, *d_hidden;  // (rows, n_blocks * rank) x A^T, kept from the forward pass, and its gradient
+    Tensor *hidden, *d_hidden;  // (rows, n_blocks * rank) x A^T, kept from the forward pass, and its gradient
+    floatX *block_diagonal;     // (out, n_blocks * rank) scratch for B, or for its gradient
 } Adapter;
 
-// cuBLASLt refuses a scale that is not aligned to 16 bytes.
-typedef struct __attribute__((aligned(16))) {
-    float value;
-} Scale;
-
-// Shared by all layers.
 typedef struct {
-    // FP8 products need both operands contiguous along the sum, so each direction reads other copies.
-    uint8_t *by_rows, *by_columns;  // an activation or a gradient, as it is and transposed
-    uint8_t *other_by_columns;      // the weight or the input, transposed
-    Scale *scales;                  // (3) of those, and of linear_gradient_to_write()
-    floatX *block_diagonal;         // (out, n_blocks * rank) B, or its gradient
-} LinearScratch;
-
-typedef struct {
-    Operand weight;    // (out, in); its format decides that of the products
-    floatX *gradient;  // (out, in), or NULL for none
+    Tensor weight;    // (out, in)
+    Tensor gradient;  // likewise; without memory if the weight is frozen
+    Format format;    // of the three products
     Adapter adapter;
-    int out, in;
-    const LinearScratch *scratch;
 } Linear;
 
-void linear_forward(floatX *out, const Operand *in, const Linear *linear, int rows);
-
-// The second follows the first, and reads what that has left: no other FP8 layer's product may come between them.
-void linear_backward_input(floatX *d_in, const Operand *d_out, const Linear *linear, int rows, bool accumulate);
-void linear_backward_weight(const Linear *linear, const Operand *d_out, const Operand *in, int rows, bool accumulate);
-
-// For an op that can cast to FP8 itself: `in` or `d_out` in the form that the backward products read. Either is
-// returned as it is unless they all run in FP8. The input lasts until the next linear_backward_input(); the gradient's
-// copies take the place of its floatX.
-Operand linear_input_to_write(const Linear *linear, const Operand *in);
-Operand linear_gradient_to_write(const Linear *linear, const Operand *d_out, int rows);
+// For y = x W^T. The backward products may come in either order: each casts what it needs and does not find ready.
+void linear_forward(Result y, Tensor *x, const Linear *linear);
+void linear_backward_input(Result d_x, Tensor *d_y, const Linear *linear);                         // d_x = d_y W
+void linear_backward_weight(const Linear *linear, Epilogue store_or_add, Tensor *d_y, Tensor *x);  // dW = d_y^T x
 
 END_C_LINKAGE

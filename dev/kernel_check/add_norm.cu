@@ -10,18 +10,18 @@ static void check_add_norm(int rows, int width, float offset, bool maxima) {
     fill_normal(d_normed, 1, 0.5f);
     auto forward = [&](Array<floatX> out, floatX *new_sum, floatX *in, floatX *addend) {
         Norm norm = {weight, nullptr, offset, 1e-6f};
-        OP(add_norm_forward)(out.operand(), new_sum, in, addend, &norm, rows, width);
+        OP(add_norm_forward)(out.tensor(), new_sum, in, addend, &norm);
     };
-    auto backward = [&](Array<floatX> out, const Operand *again, bool accumulate) {
+    auto backward = [&](Array<floatX> out, Tensor *again, bool accumulate) {
         Norm norm = {weight, accumulate ? (float *)d_weight : nullptr, offset, 1e-6f};
-        OP(add_norm_backward)(out.operand(), again, d_normed, sum, &norm, rows, width, accumulate);
+        OP(add_norm_backward)(out.tensor(), again, d_normed, sum, &norm, accumulate);
     };
     for (const View &out : {normed, d_sum, d_normed})
         if (maxima) add_maximum(out);
     run_both([&] {
         forward(normed, sum, x, branch);
         backward(d_alone, nullptr, false);
-        backward(d_sum, d_normed.operand(), true);
+        backward(d_sum, d_normed.tensor(), true);
     });
     expect_twin_bits(sum);
     expect_close(normed, ROUNDED_ONCE);
@@ -42,7 +42,7 @@ static void check_add_norm(int rows, int width, float offset, bool maxima) {
     expect_same_bits(from_sum, normed);
     time_gpu("forward", [&] { forward(normed, sum, x, branch); });
     time_gpu("no branch", [&] { forward(normed, nullptr, sum, nullptr); });
-    time_gpu("backward", [&] { backward(d_sum, d_normed.operand(), true); });
+    time_gpu("backward", [&] { backward(d_sum, d_normed.tensor(), true); });
 }
 
 CASES {

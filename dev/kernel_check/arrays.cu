@@ -53,10 +53,12 @@ void *data_on_this_side(Storage *storage) {
     return on_twin ? storage->twin : storage->gpu;
 }
 
-const Operand *operand_on_this_side(Storage *storage) {
-    storage->operands[on_twin] = operand((floatX *)data_on_this_side(storage));
-    if (storage->maximum) storage->operands[on_twin].maximum = (float *)data_on_this_side(storage->maximum);
-    return &storage->operands[on_twin];
+Tensor *tensor_on_this_side(const View &array) {
+    Storage *storage = array.storage;
+    Tensor *tensor = &storage->tensors[on_twin];
+    *tensor = plain_tensor((floatX *)data_on_this_side(storage), array.n_rows, array.n_columns);
+    if (storage->maximum) tensor->maximum = (float *)data_on_this_side(storage->maximum);
+    return tensor;
 }
 
 void add_maximum(const View &array, float start) {
@@ -146,9 +148,13 @@ Pack::Pack(const std::vector<int> &lengths) : rows(0), n_tiles(0) {
     for (int length : lengths) rows += length, n_tiles += CEIL_DIV(length, TILE_ROWS);
     if (rows % ROW_MULTIPLE != 0) fail_run("a pack has %d rows, which is no multiple of %d", rows, ROW_MULTIPLE);
     Array<char> memory = poisoned<char>("the pack's layout", 1, pack_layout_bytes(rows, n_tiles));
+    std::vector<int> position_ids;
+    for (int length : lengths) {
+        for (int position = 0; position < length; position++) position_ids.push_back(position);
+    }
     for (bool side : {true, false}) {
         on_twin = side;
-        (side ? twin : gpu) = OP(pack_layout_upload)(memory, lengths.data(), (int)lengths.size());
+        (side ? twin : gpu) = OP(pack_layout_upload)(memory, position_ids.data(), rows);
     }
 }
 

@@ -25,10 +25,10 @@ struct Layer {
 
     Layer(AttentionShape shape, const std::vector<int> &lengths) : shape(shape), pack(lengths) {}
 
-    void forward() const { OP(attention_forward)(out.operand(), log_sums, qk, projected, shape, pack); }
+    void forward() const { OP(attention_forward)(out.tensor(), log_sums, qk, projected, shape, pack); }
     void backward(const Array<bf16> &consumed_d_out) const {
         OP(attention_backward)
-        (d_qk, d_projected.operand(), consumed_d_out, scratch, out, log_sums, qk, projected, shape, pack);
+        (d_qk, d_projected.tensor(), consumed_d_out, scratch, out, log_sums, qk, projected, shape, pack);
     }
     void run_on_gpu() const {
         Array<bf16> consumed = copy_of(d_out);

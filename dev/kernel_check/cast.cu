@@ -7,8 +7,10 @@ Copies::Copies(size_t rows, size_t columns, bool with_rows)
       scale(poisoned<float>("the copies' scale", 1, 1)),
       maximum(poisoned<float>("the copies' maximum", 1, 1)) {}
 
-Operand Copies::operand() const {
-    return {nullptr, FORMAT_FLOATX, scale, maximum, with_rows ? (uint8_t *)by_rows : nullptr, by_columns};
+Tensor Copies::tensor() const {
+    Operand rows = operand_in(FORMAT_E4M3, with_rows ? (uint8_t *)by_rows : nullptr, scale);
+    Operand columns = operand_in(FORMAT_E4M3, (uint8_t *)by_columns, scale);
+    return {(int)by_columns.n_columns, (int)by_columns.n_rows, nullptr, maximum, rows, columns, 0};
 }
 
 void Copies::take_maximum_of(Array<floatX> values) const {
@@ -18,8 +20,9 @@ void Copies::take_maximum_of(Array<floatX> values) const {
 void Copies::expect_cast_of(Array<floatX> values) const {
     Copies expected(values.n_rows, values.n_columns, with_rows);
     expected.take_maximum_of(values);
-    Operand cast = expected.operand();
-    cast_e4m3(cast.by_rows, cast.by_columns, cast.scale, values, cast.maximum, values.n_rows, values.n_columns);
+    Tensor cast = expected.tensor();
+    cast.plain = values, cast.ready = FORM_PLAIN;
+    prepare(&cast, FORM_BY_COLUMNS | (with_rows ? FORM_BY_ROWS : 0));
     expect_same_bits(by_rows, expected.by_rows);
     expect_same_bits(by_columns, expected.by_columns);
     expect_same_bits(scale, expected.scale);

@@ -27,7 +27,7 @@ struct Convolution {
         DeltaGates all = gates();
         if (frozen) all.d_a_log = all.d_dt_bias = nullptr;
         float *gradient = frozen ? nullptr : (float *)d_weight;
-        OP(convolution_and_gates_backward)(d_qkvz.operand(), gradient, &all, d_qkv, qkvz, weight, shape, pack);
+        OP(convolution_and_gates_backward)(d_qkvz.tensor(), gradient, &all, d_qkv, qkvz, weight, shape, pack);
     }
 };
 

@@ -18,13 +18,17 @@ static void check_cross_entropy(int rows, int vocabulary) {
     for (int row = 0; row < rows; row++) targets[row] = row % 5 == 2 ? -1 : row * 11 % MIN(vocabulary, 40);
     targets[0] = 0, targets[1] = vocabulary - 1, targets[3] = vocabulary / 2;
     auto target_array = from_values("targets", 1, rows, targets);
-    auto loss = from_values<double>("loss", 1, 1, {3.0}), loss_alone = copy_of(loss);
+    auto weights = normal<float>("weights", 1, rows, GRADIENT_SCALE);
+    auto log_p = poisoned<float>("log_p", 1, rows), log_p_alone = copy_of(log_p);
+    auto total = from_values<double>("total", 1, 1, {-3.0});
     run_both([&] {
-        OP(cross_entropy)(loss_alone, logits.operand(), target_array, rows, vocabulary, GRADIENT_SCALE, false);
-        OP(cross_entropy)(loss, logits.operand(), target_array, rows, vocabulary, GRADIENT_SCALE, true);
+        OP(cross_entropy)(log_p_alone, logits, target_array, nullptr, rows, vocabulary);
+        OP(cross_entropy)(log_p, logits, target_array, weights, rows, vocabulary);
+        OP(add_up)(total, log_p, rows);
     });
-    expect_close(loss, LOSS);
-    expect_same_bits(loss_alone, loss);
+    expect_close(log_p, LOSS);
+    expect_close(total, LOSS);
+    expect_same_bits(log_p_alone, log_p);
     expect_close(logits, GRADIENT);
     if (vocabulary > 40) expect_close(logits.rows(4, rows - 4).columns(40, vocabulary - 40, "non-targets"), GRADIENT);
 }
@@ -35,20 +39,18 @@ static void check_long_chunk() {
     auto logits = normal("logits", ROWS, QWEN_VOCABULARY, 4);
     Array<floatX> alone = {copy_of(logits.rows(ROWS - LAST, LAST))};
     auto targets = from_values("targets", 1, ROWS, std::vector<int>(ROWS, QWEN_VOCABULARY - 1));
-    auto loss = from_values<double>("loss", 1, 1, {0.0}), loss_in_parts = copy_of(loss);
-    auto run = [&](double *sum, Array<floatX> chunk, int rows, bool backward) {
-        OP(cross_entropy)(sum, chunk.operand(), targets, rows, QWEN_VOCABULARY, GRADIENT_SCALE, backward);
+    auto weights = normal<float>("weights", 1, ROWS, 0, GRADIENT_SCALE);
+    auto log_p = poisoned<float>("log_p", ROWS, 1), log_p_alone = poisoned<float>("log_p alone", LAST, 1);
+    auto run = [&](float *out, Array<floatX> chunk, int rows, bool backward) {
+        OP(cross_entropy)(out, chunk, targets, backward ? (float *)weights : nullptr, rows, QWEN_VOCABULARY);
     };
-    run_both([&] { run(loss_in_parts, alone, LAST, true); });
+    run_both([&] { run(log_p_alone, alone, LAST, true); });
     expect_close(alone, GRADIENT);
-    run_gpu([&] {
-        run(loss_in_parts, logits, ROWS - LAST, false);
-        run(loss, logits, ROWS, true);
-    });
+    run_gpu([&] { run(log_p, logits, ROWS, true); });
     expect_same_bits(logits.rows(ROWS - LAST, LAST), alone);
-    expect_close(loss, loss_in_parts, {1e-12, 1e-12});
-    time_gpu("4096 rows", [&] { run(loss, logits, 4096, true); });
-    time_gpu("loss only", [&] { run(loss, logits, 4096, false); });
+    expect_same_bits(log_p.rows(ROWS - LAST, LAST), log_p_alone);
+    time_gpu("4096 rows", [&] { run(log_p, logits, 4096, true); });
+    time_gpu("loss only", [&] { run(log_p, logits, 4096, false); });
 }
 
 CASES {

@@ -12,17 +12,17 @@ static void check_gated_norm(DeltaShape shape, int rows, bool maxima) {
     auto d_qkvz = poisoned("d_qkvz", rows, z_column + width);
     Action forward = [&] {
         Norm norm = {weight, nullptr, 0, 1e-6f};
-        OP(gated_norm_forward)(out.operand(), x, qkvz, &norm, shape, rows);
+        OP(gated_norm_forward)(out.tensor(), x, qkvz, &norm, shape);
     };
-    auto backward = [&](floatX *d_in, const Operand *out_again) {
+    auto backward = [&](floatX *d_in, Tensor *out_again) {
         Norm norm = {weight, out_again ? (float *)d_weight : nullptr, 0, 1e-6f};
-        OP(gated_norm_backward)(d_in, d_qkvz.operand(), out_again, d_out, x, qkvz, &norm, shape, rows);
+        OP(gated_norm_backward)(d_in, d_qkvz.tensor(), out_again, d_out, x, qkvz, &norm, shape);
     };
     for (const View &filled : {out, again, d_qkvz})
         if (maxima) add_maximum(filled);
     run_both([&] {
         forward();
-        backward(d_x, again.operand());
+        backward(d_x, again.tensor());
     });
     expect_close(out, ROUNDED_ONCE);
     expect_close(d_x, ROUNDED_ONCE);
@@ -33,7 +33,7 @@ static void check_gated_norm(DeltaShape shape, int rows, bool maxima) {
     if (maxima && rows % 16 == 0) {
         Copies copies(rows, width);
         copies.take_maximum_of(out);
-        Operand cast = copies.operand();
+        Tensor cast = copies.tensor();
         auto d_x_too = poisoned("d_x beside the cast", rows, width);
         run_gpu([&] { backward(d_x_too, &cast); });
         copies.expect_cast_of(out);
@@ -47,7 +47,7 @@ static void check_gated_norm(DeltaShape shape, int rows, bool maxima) {
     for (const View &filled : {(View)out, (View)again, d_qkvz.columns(z_column, width)})
         if (maxima) expect_maximum(filled);
     time_gpu("forward", forward);
-    time_gpu("backward", [&] { backward(d_out, again.operand()); });
+    time_gpu("backward", [&] { backward(d_out, again.tensor()); });
 }
 
 CASES {

@@ -8,7 +8,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "kernels/kernels.h"
+#include "kernels/product.h"
 
 // ---------------------------------------------------------------------------------------------------------------
 // Cases
@@ -44,7 +44,7 @@ struct View {
 
 View new_array(const char *name, Type type, size_t element_bytes, size_t rows, size_t columns);
 void *data_on_this_side(Storage *storage);
-const Operand *operand_on_this_side(Storage *storage);
+Tensor *tensor_on_this_side(const View &array);
 void fill_normal(const View &view, float deviation, float mean);  // the fills and write_array() set both sides
 void fill_uniform(const View &view, float low, float high);
 void write_array(Storage *storage, const void *values, size_t bytes);
@@ -53,7 +53,7 @@ void read_array(void *values, Storage *storage, bool twin);
 template <typename T>
 struct Array : View {
     operator T *() const { return (T *)data_on_this_side(storage); }
-    const Operand *operand() const { return operand_on_this_side(storage); }
+    Tensor *tensor() const { return tensor_on_this_side(*this); }
     void write(const std::vector<T> &values) const { write_array(storage, values.data(), values.size() * sizeof(T)); }
     std::vector<T> read(bool twin = false) const {
         std::vector<T> values(n_rows * n_columns);
@@ -94,7 +94,7 @@ Array<T> copy_of(const Array<T> &array) {
     return {copy_of((const View &)array)};
 }
 
-// From now on the array's operand has a maximum, which starts at `start`: a NaN, unless the op only raises it.
+// From now on the array's tensor has a maximum, which starts at `start`: a NaN, unless the op only raises it.
 void add_maximum(const View &array, float start = NAN);
 void expect_maximum(const View &written);  // the GPU's is that of the values in this part of its array
 void expect_maximum(const View &array, const std::vector<View> &written, float at_least = 0);
@@ -102,7 +102,7 @@ void expect_maximum(const View &array, const std::vector<View> &written, float a
 // Room for the FP8 copies of an op that casts its own result. They must have the bits of cast_e4m3().
 struct Copies {
     Copies(size_t rows, size_t columns, bool with_rows = false);
-    Operand operand() const;
+    Tensor tensor() const;
     void take_maximum_of(Array<floatX> values) const;  // as a forward op would leave it
     void expect_cast_of(Array<floatX> values) const;   // the GPU's
 

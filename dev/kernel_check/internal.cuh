@@ -21,8 +21,8 @@ struct Storage {
     char *gpu;
     char *twin;                              // in host memory; NULL until the twin uses it
     std::unique_ptr<Temporary> twin_on_gpu;  // for comparisons, until the twin runs again
-    Storage *maximum;                        // of its operand, or NULL
-    Operand operands[2];
+    Storage *maximum;                        // of its tensor, or NULL
+    Tensor tensors[2];
 };
 
 inline bool on_twin;  // which side is running

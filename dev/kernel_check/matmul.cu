@@ -30,12 +30,11 @@ struct Matrices {
     Operand left() const { return operand_in(s.inputs == IN_BF16 ? FORMAT_FLOATX : FORMAT_E4M3, (floatX *)a, a_scale); }
     Operand right() const { return operand_in(left().format, (floatX *)b, b_scale); }
 
-    void multiply() {
-        Operand x = left(), y = right();
-        if (s.inputs == IN_BF16)
-            return OP(matmul)(out, &x, s.a_transposed, &y, s.b_transposed, s.m, s.n, s.k, s.accumulate);
-        OP(matmul_e4m3)
-        (out, &x, &y, s.m, s.n, s.k, s.accumulate, s.inputs == IN_E4M3 ? PRODUCT_D_WEIGHT : PRODUCT_FORWARD);
+    void run() {
+        Direction direction = s.a_transposed || s.inputs == IN_E4M3 ? PRODUCT_D_WEIGHT
+                              : s.b_transposed                      ? PRODUCT_FORWARD
+                                                                    : PRODUCT_D_INPUT;
+        OP(multiply)(out, left(), right(), s.m, s.n, s.k, direction, s.accumulate);
     }
 };
 
@@ -46,7 +45,7 @@ static void check_accumulation(Matrices &matrices) {
     Matrices alone = matrices;
     alone.s.accumulate = false;
     alone.out = copy_of(matrices.out);
-    run_both([&] { matrices.multiply(), alone.multiply(); });
+    run_both([&] { matrices.run(), alone.run(); });
     std::vector<floatX> found = matrices.out.read(), expected = matrices.out.read(true), product = alone.out.read(true);
     for (size_t i = 0; i < found.size(); i++) {
         auto distance = [&](floatX x) { return fabsf(to_float(x) - to_float(found[i])); };
@@ -67,10 +66,10 @@ static void check_matmul(ProductShape shape, int sms_left, size_t zero_rows) {
     if (shape.accumulate) {
         check_accumulation(matrices);
     } else {
-        run_both([&] { matrices.multiply(); });
+        run_both([&] { matrices.run(); });
         expect_close(matrices.out, limits_for(shape));
     }
-    time_gpu("", [&] { matrices.multiply(); });
+    time_gpu("", [&] { matrices.run(); });
     leave_sms_to_collectives(before);
 }
 
@@ -80,9 +79,9 @@ static void check_tuned(ProductShape shape) {
     if (shape.inputs != IN_BF16) matrices.cast_to_e4m3();
     if (shape.accumulate) fill_normal(matrices.out, 0, 0);  // whichever way they round
     Array<floatX> suggested = copy_of(matrices.out);
-    Product product(shape, 16);
+    LibraryProduct product(shape, 16);
     run_gpu([&] {
-        matrices.multiply();
+        matrices.run();
         product.run(suggested, matrices.left(), matrices.right(), product.suggestions(1)[0]);
     });
     expect_close(matrices.out, suggested, limits_for(shape));

@@ -29,7 +29,7 @@ static void check_qk_norm_rope(AttentionShape shape, bool norms, const std::vect
         Norm q = {}, k = {};
         if (norms) q = {weights, d_weights, offset, 1e-6f}, k = {q.weight + size, q.gradient + size, offset, 1e-6f};
         if (backward)
-            return OP(qk_norm_rope_backward)(d_projected.operand(), d_qk, projected, &q, &k, rope, shape, pack);
+            return OP(qk_norm_rope_backward)(d_projected.tensor(), d_qk, projected, &q, &k, rope, shape, pack);
         OP(qk_norm_rope_forward)(qk, projected, &q, &k, rope, shape, pack);
     };
     float earlier_maximum = norms ? 0 : 1e9f;
@@ -67,6 +67,14 @@ CASES {
         add(SMALL, {5, 5, size, size, false}, true);
     }
     add(SMALL, {9, 3, 64, 64, false}, false);
+    // A block takes 8 such rows, so these are more blocks than a grid has along y.
+    add_case(LARGE, "qk_norm_rope, 524,416 rows", [] {
+        check_qk_norm_rope({1, 1, 256, 64, false}, false, std::vector<int>(4097, 128));
+    });
+    add_case(SMALL, "qk_norm_rope names the rotary sizes that it lacks", [] {
+        expect(rope_requirement({4, 2, 64, 24, false}) && !rope_requirement({4, 2, 64, 32, false}),
+               "24 alone is refused");
+    });
     add(LARGE, {8, 2, 256, 64, true}, true);
     add(LARGE, {24, 4, 256, 64, true}, true);
 }

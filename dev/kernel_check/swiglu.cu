@@ -4,18 +4,16 @@ static void check_swiglu(int rows, int width) {
     auto gate_up = normal("gate_up", rows, 2 * width, 3), d_hidden = normal("d_hidden", rows, width);
     fill_uniform(gate_up.rows(0, 1), -200, 200);  // exp() overflows
     auto hidden = poisoned("hidden", rows, width), d_gate_up = poisoned("d_gate_up", rows, 2 * width);
-    Action forward = [&] { OP(swiglu_forward)(hidden.operand(), gate_up.operand(), gate_up, rows, width); };
+    Action forward = [&] { OP(swiglu_forward)(hidden.tensor(), gate_up.tensor()); };
     run_both([&] {
         forward();
-        OP(swiglu_backward)(d_gate_up.operand(), nullptr, d_hidden, gate_up.operand(), rows, width);
+        OP(swiglu_backward)(d_gate_up.tensor(), nullptr, d_hidden, gate_up.tensor());
     });
     expect_close(hidden, ROUNDED_ONCE);
     expect_close(d_gate_up.columns(0, width, "d_gate"), ROUNDED_ONCE);
     expect_close(d_gate_up.columns(width, width, "d_up"), ROUNDED_ONCE);
 
-    Action in_place = [&] {
-        swiglu_backward(gate_up.operand(), d_hidden.operand(), d_hidden, gate_up.operand(), rows, width);
-    };
+    Action in_place = [&] { swiglu_backward(gate_up.tensor(), d_hidden.tensor(), d_hidden, gate_up.tensor()); };
     run_gpu(in_place);
     expect_same_bits(gate_up, d_gate_up);
     expect_same_bits(d_hidden, hidden);
@@ -23,11 +21,11 @@ static void check_swiglu(int rows, int width) {
     time_gpu("backward", in_place);
 }
 
-static void check_casting(Array<floatX> d_gate_up, Array<floatX> hidden, Array<floatX> d_hidden, Operand saved) {
+static void check_casting(Array<floatX> d_gate_up, Array<floatX> hidden, Array<floatX> d_hidden, Tensor saved) {
     int rows = hidden.n_rows, width = hidden.n_columns;
     Copies of_gradient(rows, 2 * width, true), of_hidden(rows, width);
-    Operand gradient = of_gradient.operand(), again = of_hidden.operand();
-    Action backward = [&] { swiglu_backward(&gradient, &again, d_hidden, &saved, rows, width); };
+    Tensor gradient = of_gradient.tensor(), again = of_hidden.tensor();
+    Action backward = [&] { swiglu_backward(&gradient, &again, d_hidden, &saved); };
     run_gpu(backward);
     of_gradient.expect_cast_of(d_gate_up);
     of_hidden.expect_cast_of(hidden);
@@ -43,21 +41,25 @@ static void check_saving_e4m3(int rows, int width) {
     auto scales = poisoned<float>("scales", rows, 2 * CEIL_DIV(width, E4M3_BLOCK));
     auto hidden = poisoned("hidden", rows, width), d_gate_up = poisoned("d_gate_up", rows, 2 * width);
     for (const View &out : {hidden, d_gate_up, d_hidden}) add_maximum(out);
-    auto saved_in = [&](uint8_t *data) { return operand_in(FORMAT_E4M3_BLOCKS, data, scales); };
-    auto forward = [&](const Operand *out, Operand saved) { OP(swiglu_forward)(out, &saved, gate_up, rows, width); };
+    auto saved_in = [&](uint8_t *data) {
+        Tensor saved = *gate_up.tensor();
+        saved.by_rows = operand_in(FORMAT_E4M3_BLOCKS, data, scales);
+        return saved;
+    };
+    auto forward = [&](Tensor *out, Tensor saved) { OP(swiglu_forward)(out, &saved); };
     Action backward = [&] {
-        Operand saved = saved_in(bytes);
-        OP(swiglu_backward)(d_gate_up.operand(), d_hidden.operand(), d_hidden, &saved, rows, width);
+        Tensor saved = saved_in(bytes);
+        OP(swiglu_backward)(d_gate_up.tensor(), d_hidden.tensor(), d_hidden, &saved);
     };
     Array<floatX> d_hidden_before = copy_of(d_hidden);
-    run_both([&] { forward(hidden.operand(), saved_in(bytes)), backward(); });
+    run_both([&] { forward(hidden.tensor(), saved_in(bytes)), backward(); });
     expect_twin_bits(bytes);
     expect_twin_bits(scales);
     for (const View &out : {hidden, d_gate_up, d_hidden}) expect_close(out, ROUNDED_ONCE), expect_maximum(out);
     run_gpu([&] { forward(nullptr, saved_in(bytes_alone)); });
     expect_same_bits(bytes_alone, bytes);
     if (rows % 16 == 0) check_casting(d_gate_up, d_hidden, d_hidden_before, saved_in(bytes));
-    time_gpu("forward", [&] { forward(hidden.operand(), saved_in(bytes)); });
+    time_gpu("forward", [&] { forward(hidden.tensor(), saved_in(bytes)); });
     time_gpu("backward", backward);
 }
 

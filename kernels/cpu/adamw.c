@@ -7,28 +7,27 @@ static inline void update(float *weight, float *m, float *v, float gradient, con
     *weight -= step->decay * *weight + step->step_size * *m / (sqrtf(*v * step->second_correction) + step->eps);
 }
 
-void adamw(const Operand *weight, int8_t *low_bits, floatX *m, floatX *v, const floatX *gradient, size_t n,
+void adamw(floatX *weight, float *maximum, int8_t *low_bits, floatX *m, floatX *v, const floatX *gradient, size_t n,
            AdamStep step, Noise noise) {
     CPU_OP("adamw");
     READS(gradient, n);
-    WRITES(weight->data, n);
+    WRITES(weight, n);
     WRITES(low_bits, n);
     WRITES(m, n);
     WRITES(v, n);
-    floatX *rounded = weight->data;
 #pragma omp parallel for simd
     for (size_t i = 0; i < n; i++) {
-        float master = load_master(rounded, low_bits, i), first = to_float(m[i]), second = to_float(v[i]);
+        float master = load_master(weight, low_bits, i), first = to_float(m[i]), second = to_float(v[i]);
         update(&master, &first, &second, to_float(gradient[i]), &step);
         uint32_t draw = random_bits(noise.key, noise.first_index + i);
-        store_master(rounded, low_bits, i, master, noise_for_master(draw));
+        store_master(weight, low_bits, i, master, noise_for_master(draw));
         m[i] = to_floatX_stochastic(first, noise_for_first_moment(draw));
         v[i] = to_floatX_stochastic(second, noise_for_second_moment(draw));
     }
-    if (!weight->maximum) return;
-    WRITES(weight->maximum, 1);
-    uint32_t largest = largest_magnitude_bits(rounded, n);
-    *weight->maximum = float_of_bits(MAX(bits_of_float(*weight->maximum), largest));
+    if (!maximum) return;
+    WRITES(maximum, 1);
+    uint32_t largest = largest_magnitude_bits(weight, n);
+    *maximum = float_of_bits(MAX(bits_of_float(*maximum), largest));
 }
 
 void adamw_fp32(float *weight, float *m, float *v, const float *gradient, size_t n, AdamStep step) {

@@ -1,7 +1,7 @@
 #include "kernels/cpu/common.h"
 
-void add_norm_forward(const Operand *normed, floatX *sum, const floatX *x, const floatX *branch, const Norm *norm,
-                      int rows, int width) {
+void add_norm_forward(Tensor *normed, floatX *sum, const floatX *x, const floatX *branch, const Norm *norm) {
+    const int rows = normed->rows, width = normed->columns;
     CPU_OP("add_norm_forward");
     assert(width > 0);
     size_t n = (size_t)rows * width;
@@ -9,7 +9,7 @@ void add_norm_forward(const Operand *normed, floatX *sum, const floatX *x, const
     READS(branch, n);
     READS(norm->weight, width);
     WRITES(sum, n);
-    WRITES(normed->data, n);
+    WRITES(normed->plain, n);
 #pragma omp parallel for
     for (size_t at = 0; at < n; at += width) {
         if (branch) {
@@ -18,22 +18,23 @@ void add_norm_forward(const Operand *normed, floatX *sum, const floatX *x, const
         float row[width];
         load_floats(row, (branch ? sum : x) + at, width);
         norm_row_forward(row, row, norm, width);
-        store_floats(normed->data + at, row, width);
+        store_floats(normed->plain + at, row, width);
     }
-    record_whole_maximum(normed, rows, width);
+    finish_plain(normed);
 }
 
-void add_norm_backward(const Operand *d_sum, const Operand *normed_again, const floatX *d_normed, const floatX *sum,
-                       const Norm *norm, int rows, int width, bool accumulate) {
+void add_norm_backward(Tensor *d_sum, Tensor *normed_again, const floatX *d_normed, const floatX *sum, const Norm *norm,
+                       bool accumulate) {
+    const int rows = d_sum->rows, width = d_sum->columns;
     CPU_OP("add_norm_backward");
     assert(width > 0);
     size_t n = (size_t)rows * width;
     READS(d_normed, n);
     READS(sum, n);
     READS(norm->weight, width);
-    WRITES(d_sum->data, n);
+    WRITES(d_sum->plain, n);
     WRITES(norm->gradient, width);
-    if (normed_again) WRITES(normed_again->data, n);
+    if (normed_again) WRITES(normed_again->plain, n);
     float *d_weight = allocate((size_t)STRIPES * width, sizeof *d_weight);
 #pragma omp parallel for
     for (size_t stripe = 0; stripe < STRIPES; stripe++) {
@@ -42,15 +43,15 @@ void add_norm_backward(const Operand *d_sum, const Operand *normed_again, const 
             load_floats(x, sum + at, width);
             load_floats(d, d_normed + at, width);
             norm_row_backward(d, d_weight + stripe * width, x, norm, width);
-            for (int i = 0; accumulate && i < width; i++) d[i] += to_float(d_sum->data[at + i]);
-            store_floats(d_sum->data + at, d, width);
+            for (int i = 0; accumulate && i < width; i++) d[i] += to_float(d_sum->plain[at + i]);
+            store_floats(d_sum->plain + at, d, width);
             if (normed_again) {
                 norm_row_forward(x, x, norm, width);
-                store_floats(normed_again->data + at, x, width);
+                store_floats(normed_again->plain + at, x, width);
             }
         }
     }
     add_stripes(norm->gradient, d_weight, width);
-    record_whole_maximum(d_sum, rows, width);
-    record_whole_maximum(normed_again, rows, width);
+    finish_plain(d_sum);
+    finish_plain(normed_again);
 }

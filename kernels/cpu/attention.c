@@ -33,13 +33,13 @@ static float *load_keys(const floatX *qk, AttentionShape s, Example example, int
 static int value_column(AttentionShape s, int kv_head) { return attention_value_column(s) + kv_head * s.head_size; }
 static int gate_column(AttentionShape s, int h) { return h * attention_query_stride(s) + s.head_size; }
 
-void attention_forward(const Operand *out, float *log_sums, const floatX *qk, const floatX *projected,
-                       AttentionShape shape, const PackLayout *pack) {
+void attention_forward(Tensor *out, float *log_sums, const floatX *qk, const floatX *projected, AttentionShape shape,
+                       const PackLayout *pack) {
     CPU_OP_ON(STREAM_COMPUTE, "attention_forward", 4.0 * pack->causal_pairs * attention_out_width(shape));
     int n = shape.head_size, projected_width = attention_projected_width(shape);
     READS(qk, (size_t)pack->rows * attention_qk_width(shape));
     READS(projected, (size_t)pack->rows * projected_width);
-    WRITES(out->data, (size_t)pack->rows * attention_out_width(shape));
+    WRITES(out->plain, (size_t)pack->rows * attention_out_width(shape));
     WRITES(log_sums, (size_t)pack->rows * shape.heads);
 #pragma omp parallel for collapse(2) schedule(dynamic)
     for (int e = 0; e < pack->n_examples; e++) {
@@ -61,11 +61,11 @@ void attention_forward(const Operand *out, float *log_sums, const floatX *qk, co
                 for (size_t i = 0; i < size; i++) o[i] *= sigmoid(gate[i]);
                 free(gate);
             }
-            store_columns(out->data, attention_out_width(shape), example, h * n, n, o);
+            store_columns(out->plain, attention_out_width(shape), example, h * n, n, o);
             free(q), free(k), free(v), free(o), free(p);
         }
     }
-    record_whole_maximum(out, pack->rows, attention_out_width(shape));
+    finish_plain(out);
 }
 
 // One query head of one example; all arrays are (length, n). d_k +=, d_v +=. row_terms (length) is d_o . o.
@@ -107,7 +107,7 @@ static float *gate_backward(floatX *d_projected, float *row_terms, const floatX 
     return d_o;
 }
 
-void attention_backward(floatX *d_qk, const Operand *d_projected, floatX *d_out, float *scratch, const floatX *out,
+void attention_backward(floatX *d_qk, Tensor *d_projected, floatX *d_out, float *scratch, const floatX *out,
                         const float *log_sums, const floatX *qk, const floatX *projected, AttentionShape shape,
                         const PackLayout *pack) {
     (void)log_sums;
@@ -120,7 +120,7 @@ void attention_backward(floatX *d_qk, const Operand *d_projected, floatX *d_out,
     WRITES(d_out, (size_t)pack->rows * attention_out_width(shape));
     WRITES(scratch, (size_t)pack->rows * shape.heads);
     WRITES(d_qk, (size_t)pack->rows * qk_width);
-    WRITES(d_projected->data, (size_t)pack->rows * projected_width);
+    WRITES(d_projected->plain, (size_t)pack->rows * projected_width);
 #pragma omp parallel for collapse(2) schedule(dynamic)
     for (int e = 0; e < pack->n_examples; e++) {
         for (int kv_head = 0; kv_head < shape.kv_heads; kv_head++) {
@@ -131,20 +131,20 @@ void attention_backward(floatX *d_qk, const Operand *d_projected, floatX *d_out,
             float *d_q = allocate(3 * size, sizeof *d_q), *d_k = d_q + size, *d_v = d_k + size;
             for (int h = kv_head * group; h < (kv_head + 1) * group; h++) {
                 float *row_terms = scratch + (size_t)h * pack->rows + example.start;
-                float *d_o = gate_backward(d_projected->data, row_terms, d_out, out, projected, shape, example, h);
+                float *d_o = gate_backward(d_projected->plain, row_terms, d_out, out, projected, shape, example, h);
                 float *q = load_columns(qk, qk_width, example, h * n, n);
                 head_backward(d_q, d_k, d_v, d_o, row_terms, q, k, v, example.length, n);
                 store_columns(d_qk, qk_width, example, h * n, n, d_q);
                 free(d_o), free(q);
             }
             store_columns(d_qk, qk_width, example, (shape.heads + kv_head) * n, n, d_k);
-            store_columns(d_projected->data, projected_width, example, value_column(shape, kv_head), n, d_v);
+            store_columns(d_projected->plain, projected_width, example, value_column(shape, kv_head), n, d_v);
             free(k), free(v), free(d_q);
         }
     }
-    record_maximum(d_projected, pack->rows, projected_width, value_column(shape, 0), shape.kv_heads * n, false);
+    finish_columns(d_projected, value_column(shape, 0), shape.kv_heads * n, false);
     for (int h = 0; shape.gated && h < shape.heads; h++) {
-        record_maximum(d_projected, pack->rows, projected_width, gate_column(shape, h), n, true);
+        finish_columns(d_projected, gate_column(shape, h), n, true);
     }
 }
 

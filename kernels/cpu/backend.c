@@ -55,6 +55,8 @@ void device_zero(void *memory, size_t bytes, Stream stream) {
     memset(memory, 0, bytes);
 }
 
+void device_forget(void *memory, size_t bytes) { memset(memory, 0xff, bytes); }
+
 static void copy(const char *name, void *out, const void *in, size_t bytes, Stream stream) {
     CPU_OP_ON(stream, name, 0);
     declare_access(in, bytes, false);

@@ -4,12 +4,13 @@
 #define SPAN 65536  // elements that a thread takes at a time
 #define TILE 16     // rows and columns that are transposed at a time
 
-void record_maximum(const Operand *out, int rows, int stride, int column, int width, bool only_raise) {
-    if (!out || !out->maximum) return;
+void finish_columns(Tensor *out, int column, int width, bool only_raise) {
+    out->ready = FORM_PLAIN;
+    if (!out->maximum) return;
     WRITES(out->maximum, 1);
     uint32_t largest = only_raise ? bits_of_float(*out->maximum) : 0;
-    for (size_t t = 0; t < (size_t)rows; t++) {
-        uint32_t of_row = largest_magnitude_bits(out->data + t * stride + column, width);
+    for (size_t t = 0; t < (size_t)out->rows; t++) {
+        uint32_t of_row = largest_magnitude_bits(out->plain + t * out->columns + column, width);
         largest = MAX(largest, of_row);
     }
     *out->maximum = float_of_bits(largest);
@@ -56,18 +57,25 @@ void cast_e4m3(uint8_t *out, uint8_t *out_transposed, float *scale, const floatX
     cast(out, out_transposed, scale, x, maximum, rows, columns);
 }
 
-floatX *begin_values(const Operand *out, size_t n) {
+floatX *begin_values(const Tensor *out) {
     if (!out) return NULL;
-    WRITES(out->data, n);
-    return out->data ? out->data : allocate(n, sizeof(floatX));
+    if (out->by_columns.data) return allocate(elements_of(out), sizeof(floatX));
+    WRITES(out->plain, elements_of(out));
+    return out->plain;
 }
 
-void finish_values(const Operand *out, floatX *values, int rows, int width, bool known_maximum) {
+void finish_values(Tensor *out, floatX *values, unsigned copies, bool known_maximum) {
     if (!out) return;
-    Operand whole = {.data = values, .maximum = out->maximum};
-    if (!out->by_columns || !known_maximum) record_whole_maximum(&whole, rows, width);
-    if (out->by_columns) cast(out->by_rows, out->by_columns, out->scale, values, out->maximum, rows, width);
-    if (!out->data) free(values);
+    const unsigned forms = forms_to_cast(out, copies);
+    Tensor whole = *out;
+    whole.plain = values;
+    if (forms == FORM_PLAIN || !known_maximum) finish_plain(&whole);
+    if (forms != FORM_PLAIN) {
+        cast(forms & FORM_BY_ROWS ? out->by_rows.data : NULL, out->by_columns.data, out->by_columns.scales, values,
+             out->maximum, out->rows, out->columns);
+        free(values);
+    }
+    out->ready = forms;
 }
 
 void transpose_bytes(uint8_t *out, const uint8_t *x, int rows, int columns) {

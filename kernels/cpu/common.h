@@ -59,16 +59,17 @@ static inline void add_scaled(float *y, float a, const float *x, int n) {
     for (int i = 0; i < n; i++) y[i] += a * x[i];
 }
 
-// Stores or raises an operand's maximum, if it has one, over the columns [column, column + width) of its rows.
-void record_maximum(const Operand *out, int rows, int stride, int column, int width, bool only_raise);
-static inline void record_whole_maximum(const Operand *out, int rows, int width) {
-    record_maximum(out, rows, width, 0, width, false);
+// Ends an op's writing of the columns [column, column + width) of a plain tensor, if there is one: stores or raises its
+// maximum, and makes its copies stale.
+void finish_columns(Tensor *out, int column, int width, bool only_raise);
+static inline void finish_plain(Tensor *out) {
+    if (out) finish_columns(out, 0, out->columns, false);
 }
 
-// An op that can cast writes all of an operand into begin_values(), which is NULL for no operand. finish_values() then
-// stores its maximum and its copies. With `known_maximum`, copies take the maximum that is there already.
-floatX *begin_values(const Operand *out, size_t n);
-void finish_values(const Operand *out, floatX *values, int rows, int width, bool known_maximum);
+// An op that can cast writes all of a tensor into begin_values(), which is NULL for no tensor. finish_values() then
+// makes forms_to_cast() of them. With `known_maximum`, copies take the maximum that is there already.
+floatX *begin_values(const Tensor *out);
+void finish_values(Tensor *out, floatX *values, unsigned copies, bool known_maximum);
 
 // Columns [column, column + width) of an example's rows, as a new (length, width) array, and back.
 static inline float *load_columns(const floatX *in, int stride, Example example, int column, int width) {

@@ -65,16 +65,15 @@ static void head_backward(float *d_x, float *d_weight, float *d_out, const float
     }
 }
 
-void convolution_and_gates_backward(const Operand *d_qkvz, float *d_weight, const DeltaGates *gates,
-                                    const floatX *d_qkv, const floatX *qkvz, const float *weight, DeltaShape shape,
-                                    const PackLayout *pack) {
+void convolution_and_gates_backward(Tensor *d_qkvz, float *d_weight, const DeltaGates *gates, const floatX *d_qkv,
+                                    const floatX *qkvz, const float *weight, DeltaShape shape, const PackLayout *pack) {
     CPU_OP("convolution_backward");
     gates_backward(gates, pack->rows, shape.value_heads);
     int n = shape.head_size, width = delta_qkv_width(shape), in_width = delta_qkvz_width(shape);
     READS(d_qkv, (size_t)pack->rows * width);
     READS(qkvz, (size_t)pack->rows * in_width);
     READS(weight, width * CONVOLUTION_WIDTH);
-    WRITES(d_qkvz->data, (size_t)pack->rows * in_width);
+    WRITES(d_qkvz->plain, (size_t)pack->rows * in_width);
     WRITES(d_weight, width * CONVOLUTION_WIDTH);
 #pragma omp parallel for
     for (int column = 0; column < width; column += n) {
@@ -86,9 +85,9 @@ void convolution_and_gates_backward(const Operand *d_qkvz, float *d_weight, cons
             float *d_x = allocate((size_t)example.length * n, sizeof *d_x);
             bool normed = column < 2 * delta_key_width(shape);
             head_backward(d_x, d_weight ? d_weight + taps : NULL, d_out, x, weight + taps, example.length, n, normed);
-            store_columns(d_qkvz->data, in_width, example, column, n, d_x);
+            store_columns(d_qkvz->plain, in_width, example, column, n, d_x);
             free(x), free(d_out), free(d_x);
         }
     }
-    record_maximum(d_qkvz, pack->rows, in_width, 0, width, true);
+    finish_columns(d_qkvz, 0, width, true);
 }

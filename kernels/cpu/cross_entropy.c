@@ -1,8 +1,7 @@
 #include "kernels/cpu/common.h"
 
-// One row's loss. `exponentials` is scratch of the row's size.
-static double row_loss(floatX *logits, float *exponentials, int target, int vocabulary, float gradient_scale,
-                       bool backward) {
+// `exponentials` is scratch of the row's size.
+static float row_log_p(floatX *logits, float *exponentials, int target, int vocabulary, const float *weight) {
     float highest = -INFINITY;
 #pragma omp simd reduction(max : highest)
     for (int v = 0; v < vocabulary; v++) highest = MAX(highest, to_float(logits[v]));
@@ -11,35 +10,37 @@ static double row_loss(floatX *logits, float *exponentials, int target, int voca
         exponentials[v] = expf(to_float(logits[v]) - highest);
         sum += exponentials[v];
     }
-    double loss = log(sum) + highest - to_float(logits[target]);
-    if (backward) {
-        float scale = (float)(gradient_scale / sum);
+    double log_p = to_float(logits[target]) - (log(sum) + highest);
+    if (weight) {
+        float scale = (float)(*weight / sum);
         for (int v = 0; v < vocabulary; v++) logits[v] = to_floatX(exponentials[v] * scale);
-        logits[target] = to_floatX((float)(exponentials[target] / sum - 1) * gradient_scale);
+        logits[target] = to_floatX((float)(exponentials[target] / sum - 1) * *weight);
     }
-    return loss;
+    return (float)log_p;
 }
 
-void cross_entropy(double *loss_sum, const Operand *logits, const int *targets, int rows, int vocabulary,
-                   float gradient_scale, bool backward) {
+void cross_entropy(float *log_p, floatX *logits, const int *targets, const float *weights, int rows, int vocabulary) {
     CPU_OP("cross_entropy");
-    WRITES(logits->data, (size_t)rows * vocabulary);
-    WRITES(loss_sum, 1);
-    double *losses = allocate(rows, sizeof *losses);
+    READS(weights, rows);
+    WRITES(logits, (size_t)rows * vocabulary);
+    WRITES(log_p, rows);
 #pragma omp parallel
     {
         float *exponentials = allocate(vocabulary, sizeof *exponentials);
 #pragma omp for
         for (int t = 0; t < rows; t++) {
-            floatX *row = logits->data + (size_t)t * vocabulary;
-            if (targets[t] >= 0) {
-                losses[t] = row_loss(row, exponentials, targets[t], vocabulary, gradient_scale, backward);
-            } else if (backward) {
-                memset(row, 0, vocabulary * sizeof *row);
-            }
+            floatX *row = logits + (size_t)t * vocabulary;
+            const float *weight = weights ? &weights[t] : NULL;
+            log_p[t] = targets[t] >= 0 ? row_log_p(row, exponentials, targets[t], vocabulary, weight) : 0;
+            if (targets[t] < 0 && weight) memset(row, 0, vocabulary * sizeof *row);
         }
         free(exponentials);
     }
-    for (int t = 0; t < rows; t++) *loss_sum += losses[t];
-    free(losses);
+}
+
+void add_up(double *total, const float *x, int n) {
+    CPU_OP("add_up");
+    READS(x, n);
+    WRITES(total, 1);
+    for (int i = 0; i < n; i++) *total += x[i];
 }

@@ -6,28 +6,29 @@ static void head_forward(floatX *out, const float *x, const floatX *z, const Nor
     for (int i = 0; i < n; i++) out[i] = to_floatX(normed[i] * silu(to_float(z[i])));
 }
 
-void gated_norm_forward(const Operand *out, const floatX *x, const floatX *qkvz, const Norm *norm, DeltaShape shape,
-                        int rows) {
+void gated_norm_forward(Tensor *out, const floatX *x, const floatX *qkvz, const Norm *norm, DeltaShape shape) {
+    const int rows = out->rows;
     CPU_OP("gated_norm_forward");
     int n = shape.head_size, width = delta_value_width(shape), qkvz_width = delta_qkvz_width(shape);
     READS(x, (size_t)rows * width);
     READS(qkvz, (size_t)rows * qkvz_width);
     READS(norm->weight, n);
-    WRITES(out->data, (size_t)rows * width);
+    WRITES(out->plain, (size_t)rows * width);
 #pragma omp parallel for
     for (size_t t = 0; t < (size_t)rows; t++) {
         for (int column = 0; column < width; column += n) {
             size_t at = t * width + column, z_at = t * qkvz_width + delta_qkv_width(shape) + column;
             float head[n];
             load_floats(head, x + at, n);
-            head_forward(out->data + at, head, qkvz + z_at, norm, n);
+            head_forward(out->plain + at, head, qkvz + z_at, norm, n);
         }
     }
-    record_whole_maximum(out, rows, width);
+    finish_plain(out);
 }
 
-void gated_norm_backward(floatX *d_x, const Operand *d_qkvz, const Operand *out_again, const floatX *d_out,
-                         const floatX *x, const floatX *qkvz, const Norm *norm, DeltaShape shape, int rows) {
+void gated_norm_backward(floatX *d_x, Tensor *d_qkvz, Tensor *out_again, const floatX *d_out, const floatX *x,
+                         const floatX *qkvz, const Norm *norm, DeltaShape shape) {
+    const int rows = d_qkvz->rows;
     CPU_OP("gated_norm_backward");
     int n = shape.head_size, width = delta_value_width(shape), qkvz_width = delta_qkvz_width(shape);
     READS(d_out, (size_t)rows * width);
@@ -35,9 +36,9 @@ void gated_norm_backward(floatX *d_x, const Operand *d_qkvz, const Operand *out_
     READS(qkvz, (size_t)rows * qkvz_width);
     READS(norm->weight, n);
     WRITES(d_x, (size_t)rows * width);
-    WRITES(d_qkvz->data, (size_t)rows * qkvz_width);
+    WRITES(d_qkvz->plain, (size_t)rows * qkvz_width);
     WRITES(norm->gradient, n);
-    floatX *again = begin_values(out_again, (size_t)rows * width);
+    floatX *again = begin_values(out_again);
     float *d_weight = allocate((size_t)STRIPES * n, sizeof *d_weight);
 #pragma omp parallel for
     for (size_t stripe = 0; stripe < STRIPES; stripe++) {
@@ -50,7 +51,7 @@ void gated_norm_backward(floatX *d_x, const Operand *d_qkvz, const Operand *out_
                 norm_row_forward(normed, head, norm, n);
                 for (int i = 0; i < n; i++) {
                     float z = to_float(qkvz[z_at + i]);
-                    d_qkvz->data[z_at + i] = to_floatX(d[i] * normed[i] * silu_derivative(z));
+                    d_qkvz->plain[z_at + i] = to_floatX(d[i] * normed[i] * silu_derivative(z));
                     d[i] *= silu(z);
                 }
                 norm_row_backward(d, d_weight + stripe * n, head, norm, n);
@@ -60,6 +61,6 @@ void gated_norm_backward(floatX *d_x, const Operand *d_qkvz, const Operand *out_
         }
     }
     add_stripes(norm->gradient, d_weight, n);
-    record_maximum(d_qkvz, rows, qkvz_width, delta_qkv_width(shape), width, false);
-    finish_values(out_again, again, rows, width, true);
+    finish_columns(d_qkvz, delta_qkv_width(shape), width, false);
+    finish_values(out_again, again, FORM_BY_COLUMNS, true);
 }

@@ -39,13 +39,13 @@ void qk_norm_rope_forward(floatX *qk, const floatX *projected, const Norm *q_nor
     }
 }
 
-void qk_norm_rope_backward(const Operand *d_projected, const floatX *d_qk, const floatX *projected, const Norm *q_norm,
+void qk_norm_rope_backward(Tensor *d_projected, const floatX *d_qk, const floatX *projected, const Norm *q_norm,
                            const Norm *k_norm, const float *rope, AttentionShape shape, const PackLayout *pack) {
     CPU_OP("qk_norm_rope_backward");
     int n = shape.head_size, width = attention_qk_width(shape), in_width = attention_projected_width(shape);
     READS(d_qk, (size_t)pack->rows * width);
     READS(projected, (size_t)pack->rows * in_width);
-    WRITES(d_projected->data, (size_t)pack->rows * in_width);
+    WRITES(d_projected->plain, (size_t)pack->rows * in_width);
     for (int is_key = 0; is_key < 2; is_key++) {
         const Norm *norm = is_key ? k_norm : q_norm;
         int first_head = is_key ? shape.heads : 0, end_head = shape.heads + (is_key ? shape.kv_heads : 0);
@@ -62,13 +62,15 @@ void qk_norm_rope_backward(const Operand *d_projected, const floatX *d_qk, const
                     load_floats(d, d_qk + t * width + (size_t)h * n, n);
                     rotate(d, rope, pack->positions[t], shape.rotary_size, -1);
                     if (d_weight) norm_row_backward(d, d_weight + stripe * n, head, norm, n);
-                    store_floats(d_projected->data + at, d, n);
+                    store_floats(d_projected->plain + at, d, n);
                 }
             }
         }
         if (d_weight) add_stripes(norm->gradient, d_weight, n);
     }
     for (int h = 0; h < shape.heads + shape.kv_heads; h++) {
-        record_maximum(d_projected, pack->rows, in_width, projected_column(shape, h), n, true);
+        finish_columns(d_projected, projected_column(shape, h), n, true);
     }
 }
+
+const char *rope_requirement(AttentionShape shape) { return shape.rotary_size % 2 ? "an even number" : NULL; }

@@ -37,12 +37,12 @@ static __device__ Maximum update_vector(bf16 *weight, int8_t *low_bits, bf16 *m,
 
 template <bool WHOLE>
 static __global__ void __launch_bounds__(THREADS, WHOLE ? 8 : 1)
-    adamw_kernel(Operand weight, int8_t *low_bits, bf16 *m, bf16 *v, const bf16 *gradient, size_t n, AdamStep step,
-                 Noise noise) {
+    adamw_kernel(bf16 *weight, float *maximum, int8_t *low_bits, bf16 *m, bf16 *v, const bf16 *gradient, size_t n,
+                 AdamStep step, Noise noise) {
     size_t at = ((size_t)blockIdx.x * THREADS + threadIdx.x) * VECTOR;
-    Maximum maximum;
-    if (at < n) maximum = update_vector<WHOLE>(weight.data, low_bits, m, v, gradient, at, n - at, step, noise);
-    maximum.raise_as_block(weight.maximum);
+    Maximum largest;
+    if (at < n) largest = update_vector<WHOLE>(weight, low_bits, m, v, gradient, at, n - at, step, noise);
+    largest.raise_as_block(maximum);
 }
 
 static __global__ void adamw_fp32_kernel(float *weight, float *m, float *v, const float *gradient, size_t n,
@@ -54,12 +54,12 @@ static __global__ void adamw_fp32_kernel(float *weight, float *m, float *v, cons
     weight[i] = master, m[i] = first, v[i] = second;
 }
 
-void adamw(const Operand *weight, int8_t *low_bits, floatX *m, floatX *v, const floatX *gradient, size_t n,
+void adamw(floatX *weight, float *maximum, int8_t *low_bits, floatX *m, floatX *v, const floatX *gradient, size_t n,
            AdamStep step, Noise noise) {
     OpScope scope("adamw", 0, (double)n * (7 * sizeof(bf16) + 2 * sizeof(int8_t)));
     if (n == 0) return;
     launch(n % VECTOR == 0 ? adamw_kernel<true> : adamw_kernel<false>, CEIL_DIV(n, THREADS * VECTOR), THREADS, 0,
-           *weight, low_bits, m, v, gradient, n, step, noise);
+           weight, maximum, low_bits, m, v, gradient, n, step, noise);
 }
 
 void adamw_fp32(float *weight, float *m, float *v, const float *gradient, size_t n, AdamStep step) {

@@ -21,7 +21,7 @@ static __device__ void sum_over_row(float (&values)[N], float (&warp_sums)[N][WA
 
 // One block a row.
 static __global__ void __launch_bounds__(MAX_THREADS)
-    add_norm_forward_kernel(Operand normed, bf16 *sum, const bf16 *x, const bf16 *branch, Norm norm, int width) {
+    add_norm_forward_kernel(Tensor normed, bf16 *sum, const bf16 *x, const bf16 *branch, Norm norm, int width) {
     __shared__ float warp_sums[1][WARP];
     int column = threadIdx.x * VECTOR;
     size_t at = (size_t)blockIdx.x * width + column;
@@ -37,7 +37,7 @@ static __global__ void __launch_bounds__(MAX_THREADS)
     sum_over_row(squares, warp_sums);
     Maximum maximum;
     if (column < width) {
-        store(normed.data + at, total * inverse_rms(squares[0], width, norm.eps) * load_scale(norm, column), maximum);
+        store(normed.plain + at, total * inverse_rms(squares[0], width, norm.eps) * load_scale(norm, column), maximum);
     }
     maximum.raise_as_block(normed.maximum);
 }
@@ -46,8 +46,8 @@ static __global__ void __launch_bounds__(MAX_THREADS)
 // in registers.
 template <int THREADS>
 static __global__ void __launch_bounds__(THREADS, 1)
-    add_norm_backward_kernel(Operand d_sum, Operand normed_again, float *partials, const bf16 *d_normed,
-                             const bf16 *sum, Norm norm, int rows, int width, bool accumulate) {
+    add_norm_backward_kernel(Tensor d_sum, Tensor normed_again, float *partials, const bf16 *d_normed, const bf16 *sum,
+                             Norm norm, int rows, int width, bool accumulate) {
     __shared__ float warp_sums[2][2][WARP];
     int column = threadIdx.x * VECTOR, my_rows = column < width ? rows : 0, stride = gridDim.x * blockDim.y;
     Floats scale = load_scale(norm, column < width ? column : 0), d_weight = {};
@@ -57,7 +57,7 @@ static __global__ void __launch_bounds__(THREADS, 1)
         size_t at = (size_t)row * width + column;
         next_x = next_d = {};
         if (row < my_rows) next_x = load_packed(sum + at), next_d = load_packed(d_normed + at);
-        if (row < my_rows && accumulate) next_before = load_packed(d_sum.data + at);
+        if (row < my_rows && accumulate) next_before = load_packed(d_sum.plain + at);
     };
     load_row(blockIdx.x * blockDim.y + threadIdx.y);
     for (int first_row = blockIdx.x * blockDim.y, turn = 0; first_row < rows; first_row += stride, turn ^= 1) {
@@ -72,10 +72,10 @@ static __global__ void __launch_bounds__(THREADS, 1)
 
         float inverse = inverse_rms(sums[0], width, norm.eps);
         Floats unit = x * inverse;
-        if (normed_again.data) store(normed_again.data + at, unit * scale, of_normed);
+        if (normed_again.plain) store(normed_again.plain + at, unit * scale, of_normed);
         add_product(d_weight, d, unit);
         Floats d_x = through_norm(d * scale, unit, sums[1] * inverse * (1.0f / width), inverse);
-        store(d_sum.data + at, d_x + unpack(before), of_d_sum);
+        store(d_sum.plain + at, d_x + unpack(before), of_d_sum);
     }
     of_d_sum.raise_as_block(d_sum.maximum);
     of_normed.raise_as_block(normed_again.maximum);
@@ -87,14 +87,15 @@ static int threads_for_row(int width) {
     return ROUND_UP(width / VECTOR, WARP);
 }
 
-void add_norm_forward(const Operand *normed, floatX *sum, const floatX *x, const floatX *branch, const Norm *norm,
-                      int rows, int width) {
+void add_norm_forward(Tensor *normed, floatX *sum, const floatX *x, const floatX *branch, const Norm *norm) {
+    const int rows = normed->rows, width = normed->columns;
     OpScope scope("add_norm_forward", 0, (branch ? 4.0 : 2.0) * rows * width * sizeof(bf16));
     launch(add_norm_forward_kernel, rows, threads_for_row(width), 0, to_fill(normed), sum, x, branch, *norm, width);
 }
 
-void add_norm_backward(const Operand *d_sum, const Operand *normed_again, const floatX *d_normed, const floatX *sum,
-                       const Norm *norm, int rows, int width, bool accumulate) {
+void add_norm_backward(Tensor *d_sum, Tensor *normed_again, const floatX *d_normed, const floatX *sum, const Norm *norm,
+                       bool accumulate) {
+    const int rows = d_sum->rows, width = d_sum->columns;
     OpScope scope("add_norm_backward", 0, (3.0 + accumulate + (normed_again != nullptr)) * rows * width * sizeof(bf16));
     int row_threads = threads_for_row(width), block_rows = MAX(BACKWARD_THREADS / row_threads, 1);
     int blocks = MIN(CEIL_DIV(rows, block_rows), usable_sms());

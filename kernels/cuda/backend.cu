@@ -142,6 +142,8 @@ void device_zero(void *memory, size_t bytes, Stream stream) {
     count_launch();
 }
 
+void device_forget(void *, size_t) {}
+
 void device_copy(void *out, const void *in, size_t bytes, Stream stream) {
     CUDA_CHECK(cudaMemcpyAsync(out, in, bytes, cudaMemcpyDeviceToDevice, streams[stream]));
     count_launch();

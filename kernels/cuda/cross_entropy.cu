@@ -53,14 +53,14 @@ static __device__ float block_max(float x) {
 // Exponents are in base 2: `top` is the largest logit so far times LOG2_E, and `sum` is of 2^(logit LOG2_E - top).
 template <bool WHOLE>
 static __global__ void __launch_bounds__(THREADS)
-    cross_entropy_kernel(double *losses, bf16 *logits, const int *targets, int vocabulary, int kept_columns,
-                         float gradient_scale, bool backward) {
+    cross_entropy_kernel(float *log_p, bf16 *logits, const int *targets, const float *weights, int vocabulary,
+                         int kept_columns) {
     extern __shared__ Packed kept[];  // a thread reads only what it wrote
     LogitRow<WHOLE> row = {logits + (size_t)blockIdx.x * vocabulary, vocabulary};
     int target = targets[blockIdx.x], first_column = threadIdx.x * VECTOR;
     if (target < 0) {
-        if (threadIdx.x == 0) losses[blockIdx.x] = 0;
-        for (int column = first_column; backward && column < vocabulary; column += THREADS * VECTOR)
+        if (threadIdx.x == 0) log_p[blockIdx.x] = 0;
+        for (int column = first_column; weights && column < vocabulary; column += THREADS * VECTOR)
             row.store(column, {});
         return;
     }
@@ -88,10 +88,10 @@ static __global__ void __launch_bounds__(THREADS)
     }
     float row_top = block_max(top);
     sum = block_sum(sum * fast_exp2(top - row_top));
-    if (threadIdx.x == 0) losses[blockIdx.x] = (log2f(sum) - fmaf(target_logit, LOG2_E, -row_top)) * M_LN2;
-    if (!backward) return;
+    if (threadIdx.x == 0) log_p[blockIdx.x] = (fmaf(target_logit, LOG2_E, -row_top) - log2f(sum)) * (float)M_LN2;
+    if (!weights) return;
 
-    float factor = gradient_scale / sum;
+    float weight = weights[blockIdx.x], factor = weight / sum;
     for (batch -= BATCH_COLUMNS; batch >= 0; batch -= BATCH_COLUMNS) {
         Packed packed[BATCH];
         UNROLLED for (int b = 0; b < BATCH; b++) {
@@ -103,24 +103,21 @@ static __global__ void __launch_bounds__(THREADS)
             Floats x = unpack(packed[b]);
             FOR_VECTOR(i) x[i] = fast_exp2(fmaf(x[i], LOG2_E, -row_top)) * factor;
             if ((unsigned)(target - column) < VECTOR) {
-                FOR_VECTOR(i) x[i] -= column + i == target ? gradient_scale : 0;
+                FOR_VECTOR(i) x[i] -= column + i == target ? weight : 0;
             }
             row.store(column, x);
         }
     }
 }
 
-void cross_entropy(double *loss_sum, const Operand *logits, const int *targets, int rows, int vocabulary,
-                   float gradient_scale, bool backward) {
+void cross_entropy(float *log_p, floatX *logits, const int *targets, const float *weights, int rows, int vocabulary) {
+    const bool backward = weights;
     OpScope scope("cross_entropy", 0, (1.0 + backward) * rows * vocabulary * sizeof(bf16));
     if (rows == 0) return;
     // Loads in flight need room in L1, which is what shared memory leaves.
     int room =
         (int)((gpu_properties().sharedMemPerBlockOptin - (32 << 10)) / (THREADS * sizeof(Packed))) * THREADS * VECTOR;
     int kept_columns = backward ? MIN(ROUND_UP(vocabulary, VECTOR), room) : 0;
-    double *losses = (double *)workspace(rows * sizeof(double));
     launch(vocabulary % VECTOR == 0 ? cross_entropy_kernel<true> : cross_entropy_kernel<false>, rows, THREADS,
-           kept_columns * sizeof(bf16), losses, logits->data, targets, vocabulary, kept_columns, gradient_scale,
-           backward);
-    sum_partials(loss_sum, losses, rows, true, STREAM_COMPUTE);
+           kept_columns * sizeof(bf16), log_p, logits, targets, weights, vocabulary, kept_columns);
 }

@@ -175,6 +175,11 @@ void config_check_kernels(const Config *config) {
         fail_input("config.json: head_dim is %d, and this build's attention needs %s.", config->attention.head_size,
                    needed);
     }
+    needed = rope_requirement(config->attention);
+    if (needed) {
+        fail_input("config.json: RoPE turns %d dimensions of a head, and this build's kernel needs %s.",
+                   config->attention.rotary_size, needed);
+    }
     needed = config->delta.head_size ? delta_rule_requirement(config->delta) : NULL;
     if (needed) {
         fail_input("config.json: linear_key_head_dim is %d, and this build's delta rule needs %s.",

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "lib/base/error.h"
+#include "lib/base/json.h"
 
 #define PEFT_PREFIX "base_model.model."
 
@@ -51,24 +52,14 @@ static bool has_factor(const Safetensors *file, bool *used, const Parameter *mat
     return true;
 }
 
-// Takes `value`, and frees it.
-static void take_option(Options *options, const char *name, char *value, bool same_as_given) {
-    if (option_given(options, name) && !same_as_given) {
-        fail_input("--%s: the adapter of --lora-from has %s. Leave the flag out.", name, value);
-    }
-    options_set(options, name, value);
-    free(value);
-}
-
-PeftFiles peft_open(Options *options, const ParameterTable *base) {
-    if (!options->lora_from) return (PeftFiles){0};
-    char *config_path = format_text("%s/adapter_config.json", options->lora_from);
-    char *path = format_text("%s/adapter_model.safetensors", options->lora_from);
+PeftFiles peft_open(const char *folder, const ParameterTable *base) {
+    char *config_path = format_text("%s/adapter_config.json", folder);
+    char *path = format_text("%s/adapter_model.safetensors", folder);
     Json *config = json_read_file(config_path);
     refuse_variants(json_object(config));
     int rank = (int)json_int(json_get(config, "r"), 1, MAX_LORA_RANK);
     double alpha = json_double(json_get(config, "lora_alpha"));
-    PeftFiles peft = {safetensors_open_file(path)};
+    PeftFiles peft = {safetensors_open_file(path), {.rank = rank, .alpha = alpha}};
 
     bool *chosen = allocate(base->n_parameters, sizeof *chosen), *used = allocate(peft.file.n_tensors, sizeof *used);
     for (int p = 0; p < base->n_parameters; p++) {
@@ -83,10 +74,7 @@ PeftFiles peft_open(Options *options, const ParameterTable *base) {
         fail_input("%s: %s adapts no linear module of this model's layers, and would be lost.", path,
                    peft.file.tensors[t].name);
     }
-    char *modules = adapters_module_list(base, chosen);
-    take_option(options, "lora-modules", modules, options->lora_modules && strcmp(options->lora_modules, modules) == 0);
-    take_option(options, "lora-rank", format_text("%d", rank), options->lora_rank == rank);
-    take_option(options, "lora-alpha", format_text("%.17g", alpha), options->lora_alpha == alpha);
+    peft.lora.modules = adapters_module_list(base, chosen);
     json_free(config);
     free(config_path), free(path), free(chosen), free(used);
     return peft;

@@ -8,11 +8,11 @@ BEGIN_C_LINKAGE
 
 typedef struct {
     Safetensors file;
+    LoraOptions lora;  // what it was trained with
 } PeftFiles;
 
-// Opens --lora-from, if given, and sets the rank, alpha and modules to its own. Refuses what plain LoRA on `base`
-// cannot hold.
-PeftFiles peft_open(Options *options, const ParameterTable *base);
+// Refuses what plain LoRA on `base` cannot hold.
+PeftFiles peft_open(const char *folder, const ParameterTable *base);
 Source peft_as_source(const PeftFiles *peft);
 
 // Each adapter tensor's name in such a file. It spells the module as `source` does: under another prefix PEFT would

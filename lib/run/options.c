@@ -62,9 +62,9 @@ static void declare_flags(Options *o) {
 
         flag_section("FP8 and LoRA"),
         flag_switch("fp8", &o->fp8, "run the layers' large products in FP8"),
-        flag_default_as(flag_int("lora-rank", &o->lora_rank, 0, MAX_LORA_RANK, "train adapters of this rank, and nothing else"), "off"),
-        flag_default_as(flag_double("lora-alpha", &o->lora_alpha, 1e-6, INFINITY, "an adapter is scaled by alpha / rank"), "2 x rank"),
-        flag_default_as(flag_text("lora-modules", "A,B", &o->lora_modules, "the modules to adapt, such as q_proj,v_proj"), "all"),
+        flag_default_as(flag_int("lora-rank", &o->lora.rank, 0, MAX_LORA_RANK, "train adapters of this rank, and nothing else"), "off"),
+        flag_default_as(flag_double("lora-alpha", &o->lora.alpha, 1e-6, INFINITY, "an adapter is scaled by alpha / rank"), "2 x rank"),
+        flag_default_as(flag_text("lora-modules", "A,B", &o->lora.modules, "the modules to adapt, such as q_proj,v_proj"), "all"),
         flag_text("lora-from", "DIR", &o->lora_from, "start from this PEFT adapter, with its rank, alpha and modules"),
         flag_switch("no-merge", &o->no_merge, "write adapter/ only, and no merged model/"),
 
@@ -117,6 +117,23 @@ void options_set(Options *options, const char *name, const char *value) {
     options->set_texts[options->n_set_texts++] = argument;
 }
 
+// Takes `value`, and frees it.
+static void take_lora_flag(Options *options, const char *name, char *value, bool same_as_given) {
+    if (option_given(options, name) && !same_as_given) {
+        fail_input("--%s: the adapter of --lora-from has %s. Leave the flag out.", name, value);
+    }
+    options_set(options, name, value);
+    free(value);
+}
+
+void options_take_lora(Options *options, const LoraOptions *lora) {
+    const LoraOptions given = options->lora;
+    bool same_modules = given.modules && strcmp(given.modules, lora->modules) == 0;
+    take_lora_flag(options, "lora-modules", format_text("%s", lora->modules), same_modules);
+    take_lora_flag(options, "lora-rank", format_text("%d", lora->rank), given.rank == lora->rank);
+    take_lora_flag(options, "lora-alpha", format_text("%.17g", lora->alpha), given.alpha == lora->alpha);
+}
+
 static void check_combination(const Options *o) {
     const char *modes[] = {"plan", "bench", "show-pack", "export-from", "self-check"}, *mode = NULL;
     for (int i = 0; i < COUNT_OF(modes); i++) {
@@ -136,10 +153,10 @@ static void check_combination(const Options *o) {
     if (o->bench && o->steps == 0) fail_input("--bench needs --steps of 1 or more.");
     const char *of_lora[] = {"lora-alpha", "lora-modules", "no-merge"};
     for (int i = 0; i < COUNT_OF(of_lora); i++) {
-        bool may_adapt = o->lora_rank || o->lora_from || o->resume || o->export_from;  // a checkpoint brings its rank
+        bool may_adapt = o->lora.rank || o->lora_from || o->resume || o->export_from;  // a checkpoint brings its rank
         if (option_given(o, of_lora[i]) && !may_adapt) fail_input("--%s goes with --lora-rank N.", of_lora[i]);
     }
-    if (o->self_check && (o->lora_rank || o->lora_from))
+    if (o->self_check && (o->lora.rank || o->lora_from))
         fail_input("--self-check trains every weight. Leave LoRA's flags out.");
     int ranks = o->world ? o->world : rank_count();
     if (o->shard_ranks && ranks % o->shard_ranks != 0) {
@@ -163,8 +180,8 @@ bool options_parse(Options *options, int argc, char **argv) {
         return false;
     }
     check_combination(options);
-    if (!option_given(options, "lora-alpha")) options->lora_alpha = 2 * options->lora_rank;
-    if (!option_given(options, "lr") && (options->lora_rank || options->lora_from)) options->optimizer.lr = LORA_LR;
+    if (!option_given(options, "lora-alpha")) options->lora.alpha = 2 * options->lora.rank;
+    if (!option_given(options, "lr") && (options->lora.rank || options->lora_from)) options->optimizer.lr = LORA_LR;
     if (!options->batch) options->batch = options->world ? options->world : rank_count();
     if (option_given(options, "save-every") && !option_given(options, "save-minutes")) options->save_minutes = 0;
     if (options->self_check || is_directory(options->model)) return true;

@@ -3,11 +3,10 @@
 
 #include "lib/base/flags.h"
 #include "lib/base/json.h"
+#include "lib/state/adapters.h"
 #include "lib/state/optimizer.h"
 
 BEGIN_C_LINKAGE
-
-#define MAX_LORA_RANK 1024
 
 typedef enum { RECOMPUTE_AUTO, RECOMPUTE_NONE, RECOMPUTE_LIGHT, RECOMPUTE_MLP, RECOMPUTE_FULL } Recompute;
 
@@ -19,9 +18,8 @@ typedef struct {
     OptimizerOptions optimizer;
 
     bool fp8;
-    int lora_rank;  // 0: every weight is trained
-    double lora_alpha;
-    const char *lora_modules, *lora_from;
+    LoraOptions lora;
+    const char *lora_from;
     bool no_merge;
 
     int sample_every, sample_prompts, sample_tokens;
@@ -48,6 +46,9 @@ bool options_parse(Options *options, int argc, char **argv);
 bool option_given(const Options *options, const char *name);
 void options_set(Options *options, const char *name, const char *value);  // as if given
 void options_require_data(const Options *options);
+
+// Takes the settings of the adapter that --lora-from names, and refuses flags that contradict them.
+void options_take_lora(Options *options, const LoraOptions *lora);
 
 char *options_as_json(const Options *options);  // to be freed
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "lib/hf/model_files.h"
+#include "lib/run/options.h"
 #include "lib/state/adapters.h"
 
 BEGIN_C_LINKAGE

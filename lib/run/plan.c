@@ -115,7 +115,7 @@ Plan plan_memory(const Options *options, const Device *device, Sizing needs, Reh
     Planner planner = {rehearsal, device->is_gpu ? sizeof(bf16) : sizeof(floatX), memory_budget(options, device)};
     int ranks = options->world ? options->world : rank_count();
     int group = options->shard_ranks ? options->shard_ranks : ranks_in_node(options);
-    int shard_ranks = options->lora_rank && !options->shard_ranks ? 1 : group;  // frozen weights need not travel at all
+    int shard_ranks = options->lora.rank && !options->shard_ranks ? 1 : group;  // frozen weights need not travel at all
     needs.topology = topology_of(ranks, shard_ranks, options);
     Plan plan = keep_what_fits(&planner, needs, options->recompute);
     while (!plan.fits && !options->shard_ranks && ++shard_ranks <= ranks) {

@@ -4,16 +4,9 @@
 #pragma once
 
 #include "lib/run/options.h"
+#include "lib/state/activations.h"
 
 BEGIN_C_LINKAGE
-
-// Each level keeps what the one before does, and more. The rest is computed again in the backward pass.
-typedef enum {
-    KEEP_INPUT,     // the residual stream at the layer's start
-    KEEP_MIXER,     // the outputs of the mixer's products, and attention's
-    KEEP_PRODUCTS,  // the MLP's gate and up
-    KEEP_ALL,       // the outputs of the convolution, the delta rule and RoPE
-} Keep;
 
 typedef struct {
     Topology topology;

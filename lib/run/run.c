@@ -12,6 +12,7 @@
 #include "lib/ranks/watchdog.h"
 #include "lib/run/checkpoint_folder.h"
 #include "lib/run/out_folder.h"
+#include "lib/state/load.h"
 
 #define MAX_BAD_STEPS 3
 #define SPARE_DISK_BYTES (1 << 20)  // for files' last blocks, and the smaller files

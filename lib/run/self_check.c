@@ -88,7 +88,7 @@ void self_check_collectives(const Arena *arena) {
 
 // The relative error of the part of a tensor's gradient that all ranks hold between them.
 static double gradient_error(const State *shared, const State *alone, const Parameter *parameter) {
-    Range range = state_range(shared, parameter, parameter->is_matrix ? shared->topology.shard_rank : 0);
+    Range range = state_range(shared, parameter, is_in_unit(parameter) ? shared->topology.shard_rank : 0);
     double squares[2] = {0, 0};
     if (range.count > 0) {
         float *found = allocate(2 * range.count, sizeof *found), *expected = found + range.count;

@@ -81,7 +81,8 @@ static int add_factor(Adapters *adapters, int p, bool is_a) {
     const int shape[MAX_PARAMETER_DIMS] = {is_a ? adapters->rank : (int)matrix->shape[0],
                                            is_a ? (int)matrix->shape[1] : adapters->rank};
     char *module = module_name(matrix);
-    int factor = table_add_parameter(&adapters->table, module, is_a ? ".lora_A.weight" : ".lora_B.weight", shape);
+    int factor = table_add_parameter(&adapters->table, module, is_a ? ".lora_A.weight" : ".lora_B.weight",
+                                     STORED_IN_UNIT, shape);
     free(module);
     adapters->module[factor] = p;
     return factor;
@@ -89,16 +90,16 @@ static int add_factor(Adapters *adapters, int p, bool is_a) {
 
 static int *none_of(int count) { return memset(allocate(count, sizeof(int)), 0xff, count * sizeof(int)); }
 
-void adapters_declare(Adapters *adapters, ParameterTable *base, const Options *options) {
-    *adapters = (Adapters){base, .rank = options->lora_rank, .alpha = options->lora_alpha, .seed = options->seed};
+void adapters_declare(Adapters *adapters, ParameterTable *base, const LoraOptions *lora, uint32_t seed) {
+    *adapters = (Adapters){base, .rank = lora->rank, .alpha = lora->alpha, .seed = seed};
     adapters->a = none_of(base->n_parameters);
     adapters->b = none_of(base->n_parameters);
     adapters->unit = none_of(base->n_units);
     adapters->module = none_of(2 * base->n_parameters);
-    base->frozen = adapters->rank > 0;
-    if (!base->frozen) return;
+    if (lora->rank == 0) return;
 
-    bool *chosen = choose_modules(base, options->lora_modules);
+    for (int p = 0; p < base->n_parameters; p++) table_freeze(base, p);
+    bool *chosen = choose_modules(base, lora->modules);
     for (int u = 0; u < base->n_units; u++) {
         for (int is_a = 1; is_a >= 0; is_a--) {
             for (int p = 0; p < base->n_parameters; p++) {

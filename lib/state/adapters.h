@@ -3,9 +3,17 @@
 #pragma once
 
 #include "kernels/linear.h"
-#include "lib/run/options.h"
+#include "lib/state/state.h"
 
 BEGIN_C_LINKAGE
+
+#define MAX_LORA_RANK 1024
+
+typedef struct {
+    int rank;  // 0: every weight is trained
+    double alpha;
+    const char *modules;  // a list such as "q_proj,v_proj"; NULL for all
+} LoraOptions;
 
 typedef struct {
     const ParameterTable *base;
@@ -19,7 +27,7 @@ typedef struct {
 } Adapters;
 
 // Prints how many modules each name matched. With adapters, the base is frozen.
-void adapters_declare(Adapters *adapters, ParameterTable *base, const Options *options);
+void adapters_declare(Adapters *adapters, ParameterTable *base, const LoraOptions *lora, uint32_t seed);
 
 // The joined adapter of the base's matrices [first, first + count), within its unit's `weights` and `gradient` (or
 // NULL). Its hidden buffers are left to the caller.

@@ -1,7 +1,5 @@
 #include "lib/state/arena.h"
 
-#define ALIGNMENT 256
-
 Arena arena_for_counting(size_t floatx_bytes) { return (Arena){.floatx_bytes = floatx_bytes}; }
 
 size_t arena_bytes(const Arena *arena) {
@@ -26,9 +24,8 @@ Arena arena_allocate(const Arena *counted, void *collective_memory) {
     return arena;
 }
 
-void *arena_take(Arena *arena, Part part, size_t bytes) {
-    size_t offset = arena->used[part];
-    arena->used[part] += ROUND_UP(bytes, ALIGNMENT);
+void *arena_take_at(Arena *arena, Part part, size_t offset, size_t bytes) {
+    arena->used[part] = MAX(arena->used[part], offset + ROUND_UP(bytes, ARENA_ALIGNMENT));
     if (!arena->base[part]) {
         arena->size[part] = MAX(arena->size[part], arena->used[part]);
         return NULL;
@@ -36,6 +33,8 @@ void *arena_take(Arena *arena, Part part, size_t bytes) {
     if (arena->used[part] > arena->size[part]) fail_run("memory outgrew its plan. This is a bug in train_qwen.");
     return arena->base[part] + offset;
 }
+
+void *arena_take(Arena *arena, Part part, size_t bytes) { return arena_take_at(arena, part, arena->used[part], bytes); }
 
 floatX *arena_take_floatx(Arena *arena, Part part, size_t count) {
     return arena_take(arena, part, count * arena->floatx_bytes);
@@ -46,6 +45,3 @@ float *arena_take_floats(Arena *arena, Part part, size_t count) {
 }
 
 int *arena_take_ints(Arena *arena, Part part, size_t count) { return arena_take(arena, part, count * sizeof(int)); }
-
-size_t arena_mark(const Arena *arena, Part part) { return arena->used[part]; }
-void arena_move_to(Arena *arena, Part part, size_t mark) { arena->used[part] = mark; }

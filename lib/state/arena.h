@@ -6,6 +6,8 @@
 
 BEGIN_C_LINKAGE
 
+#define ARENA_ALIGNMENT 256
+
 typedef enum {
     PART_WEIGHTS,  // collectives read and write the first two
     PART_SLOTS,
@@ -36,8 +38,7 @@ floatX *arena_take_floatx(Arena *arena, Part part, size_t count);
 float *arena_take_floats(Arena *arena, Part part, size_t count);
 int *arena_take_ints(Arena *arena, Part part, size_t count);
 
-// Buffers taken after moving back to a mark share memory with those taken since; they must never be live together.
-size_t arena_mark(const Arena *arena, Part part);
-void arena_move_to(Arena *arena, Part part, size_t mark);
+// For a part whose buffers share memory. The caller sees to it that those which overlap are never live together.
+void *arena_take_at(Arena *arena, Part part, size_t offset, size_t bytes);
 
 END_C_LINKAGE

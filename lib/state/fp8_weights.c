@@ -27,15 +27,15 @@ static void take_largest_of_all(uint32_t *maxima, int count) {
     for (int i = 0; i < count; i++) maxima[i] = largest;
 }
 
-size_t fp8_next_run(Operand *run, const State *state, int unit, size_t first) {
+size_t fp8_next_run(float **maximum, const State *state, int unit, size_t first) {
     const UnitShape *shape = &state->table->units[unit];
-    *run = operand(state->shares[unit].weight + first);
+    *maximum = NULL;
     for (int i = 0, g = shape->first_fp8_group; i < shape->n_fp8_groups; i++, g++) {
         const Fp8Group *group = &state->table->fp8_groups[g];
         Range own = own_part(state, unit, group->offset, group->offset + group->elements);
         if (first < own.first) return own.first - first;
         if (first >= own.first + own.count) continue;
-        run->maximum = &state->fp8_maxima[g];
+        *maximum = &state->fp8_maxima[g];
         return own.count;
     }
     return state->shares[unit].count - first;
@@ -47,10 +47,10 @@ void fp8_clear_maxima(State *state) {
 }
 
 static void measure_maxima(State *state, int unit) {
-    Operand run;
+    float *maximum;
     for (size_t first = 0, count; first < state->shares[unit].count; first += count) {
-        count = fp8_next_run(&run, state, unit, first);
-        if (run.maximum) measure_maximum(run.maximum, run.data, count);
+        count = fp8_next_run(&maximum, state, unit, first);
+        if (maximum) measure_maximum(maximum, state->shares[unit].weight + first, count);
     }
 }
 

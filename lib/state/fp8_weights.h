@@ -5,9 +5,9 @@
 
 BEGIN_C_LINKAGE
 
-// A share is a few runs of weights, each with one maximum or none. Gives the run that starts at `first`, and its
-// length.
-size_t fp8_next_run(Operand *run, const State *state, int unit, size_t first);
+// A share is a few runs of weights, each with one maximum or none. Gives the maximum of the run that starts at `first`,
+// and its length.
+size_t fp8_next_run(float **maximum, const State *state, int unit, size_t first);
 
 // Before the optimizer, which raises the maximum of each run as it writes it.
 void fp8_clear_maxima(State *state);

@@ -8,58 +8,56 @@
 #include "lib/ranks/watchdog.h"
 #include "lib/state/fp8_weights.h"
 
-static bool is_sharded(const Shards *shards) { return shards->state.topology.shard_ranks > 1; }
-static const UnitShape *shape_of(const Shards *shards, int unit) { return &shards->state.table->units[unit]; }
-static Slot *slot_of(Shards *shards, int unit) { return &shards->slots[shape_of(shards, unit)->slot]; }
+static bool is_sharded(const Fsdp *fsdp) { return fsdp->state.topology.shard_ranks > 1; }
+static const UnitShape *shape_of(const Fsdp *fsdp, int unit) { return &fsdp->state.table->units[unit]; }
+static Slot *slot_of(Fsdp *fsdp, int unit) { return &fsdp->slots[shape_of(fsdp, unit)->slot]; }
 
-static void lay_out_slot(Shards *shards, Arena *arena, int s) {
-    const ParameterTable *table = shards->state.table;
-    const size_t ranks = shards->state.topology.shard_ranks, element_bytes = arena->floatx_bytes;
-    const bool trained = !table->frozen, travels = topology_ranks(&shards->state.topology) > 1;
+static void lay_out_slot(Fsdp *fsdp, Arena *arena, int s) {
+    const ParameterTable *table = fsdp->state.table;
+    const size_t ranks = fsdp->state.topology.shard_ranks, element_bytes = arena->floatx_bytes;
+    const bool travels = topology_ranks(&fsdp->state.topology) > 1;
     size_t weight_bytes = 0, gradient = 0, own_fp8 = 0;
     for (int u = 0; u < table->n_units; u++) {
         const UnitShape *unit = &table->units[u];
-        const Share *share = &shards->state.shares[u];
+        const Share *share = &fsdp->state.shares[u];
         if (unit->slot != s) continue;
         size_t fp8 = unit->n_fp8_groups > 0 ? share->size : 0;
-        if (is_sharded(shards)) weight_bytes = MAX(weight_bytes, (share->plain_size * element_bytes + fp8) * ranks);
-        if (!trained) continue;
+        if (is_sharded(fsdp)) weight_bytes = MAX(weight_bytes, (share->plain_size * element_bytes + fp8) * ranks);
+        if (!unit->n_trained) continue;
         own_fp8 = MAX(own_fp8, fp8);
         if (travels) weight_bytes = MAX(weight_bytes, share->size * element_bytes * ranks);  // it receives gradients
-        if (is_sharded(shards) || shards->accumulates || unit->uses > 1) gradient = MAX(gradient, share->size * ranks);
+        if (is_sharded(fsdp) || fsdp->accumulates || unit->uses > 1) gradient = MAX(gradient, share->size * ranks);
     }
-    shards->slots[s].weights = arena_take(arena, PART_SLOTS, weight_bytes);
-    shards->slots[s].gradient = arena_take_floatx(arena, PART_SLOTS, gradient);
-    shards->slots[s].own_fp8 = arena_take(arena, PART_SLOTS, own_fp8);
+    fsdp->slots[s].weights = arena_take(arena, PART_SLOTS, weight_bytes);
+    fsdp->slots[s].gradient = arena_take_floatx(arena, PART_SLOTS, gradient);
+    fsdp->slots[s].own_fp8 = arena_take(arena, PART_SLOTS, own_fp8);
 }
 
-void shard_lay_out(Shards *shards, Arena *arena, const ParameterTable *table, Topology topology, bool accumulates) {
-    state_lay_out(&shards->state, arena, table, topology);
-    shards->accumulates = accumulates;
-    for (int s = 0; s < COUNT_OF(shards->slots); s++) lay_out_slot(shards, arena, s);
-    bool vectors_travel = topology_ranks(&topology) > 1 && !table->frozen;
-    shards->vector_pieces = arena_take_floats(arena, PART_SLOTS, vectors_travel ? shards->state.vectors.size : 0);
-    shards->sum_squares = arena_take(arena, PART_SMALL, (table->n_units + 1) * sizeof(double));
+void fsdp_lay_out(Fsdp *fsdp, Arena *arena, const ParameterTable *table, Topology topology, bool accumulates) {
+    state_lay_out(&fsdp->state, arena, table, topology);
+    fsdp->accumulates = accumulates;
+    for (int s = 0; s < COUNT_OF(fsdp->slots); s++) lay_out_slot(fsdp, arena, s);
+    bool vectors_travel = topology_ranks(&topology) > 1 && table->n_trained_vectors > 0;
+    fsdp->vector_pieces = arena_take_floats(arena, PART_SLOTS, vectors_travel ? fsdp->state.vectors.size : 0);
+    fsdp->sum_squares = arena_take(arena, PART_SMALL, (table->n_units + 1) * sizeof(double));
 }
 
-bool shard_lend_gradient(const Shards *shards, int unit, size_t elements, floatX **memory) {
-    const Share *share = &shards->state.shares[unit];
-    if (!is_sharded(shards) || shards->accumulates || shards->state.table->frozen || share->size < elements)
-        return false;
-    *memory = share->gradient;
-    return true;
+floatX **fsdp_idle_gradient(const Fsdp *fsdp, int unit, size_t elements) {
+    Share *share = &fsdp->state.shares[unit];
+    bool is_idle = is_sharded(fsdp) && !fsdp->accumulates && shape_of(fsdp, unit)->n_trained;
+    return is_idle && share->size >= elements ? &share->gradient : NULL;
 }
 
-void shard_start(Shards *shards) {
-    for (int s = 0; s < COUNT_OF(shards->slots); s++) {
-        Slot *slot = &shards->slots[s];
+void fsdp_start(Fsdp *fsdp) {
+    for (int s = 0; s < COUNT_OF(fsdp->slots); s++) {
+        Slot *slot = &fsdp->slots[s];
         slot->unit = -1;
         Event **events[] = {&slot->gathered, &slot->released, &slot->written, &slot->reduced};
         for (int e = 0; e < COUNT_OF(events); e++) *events[e] = event_create(false);
     }
-    shards->progress = allocate(shards->state.table->n_units, sizeof(UnitProgress));
-    for (int u = 0; u < shards->state.table->n_units; u++) shards->progress[u].updated = event_create(false);
-    shards->step_finished = event_create(false);
+    fsdp->progress = allocate(fsdp->state.table->n_units, sizeof(UnitProgress));
+    for (int u = 0; u < fsdp->state.table->n_units; u++) fsdp->progress[u].updated = event_create(false);
+    fsdp->step_finished = event_create(false);
 }
 
 // ---------------------------------------------------------------------------------------------------------------
@@ -71,11 +69,11 @@ static int ranks_in(const Topology *t, Group group) { return group == GROUP_SHAR
 static int rank_in(const Topology *t, Group group) { return group == GROUP_SHARD ? t->shard_rank : t->replica; }
 
 static double link_bytes;
-double shard_link_bytes(void) { return link_bytes; }
+double fsdp_link_bytes(void) { return link_bytes; }
 
-static void exchange(const Shards *shards, Exchange kind, void *out, const void *in, size_t bytes, Group group,
+static void exchange(const Fsdp *fsdp, Exchange kind, void *out, const void *in, size_t bytes, Group group,
                      const char *subject) {
-    const Topology *topology = &shards->state.topology;
+    const Topology *topology = &fsdp->state.topology;
     int ranks = ranks_in(topology, group);
     double received = (double)bytes * (ranks - 1);
     link_bytes += received;
@@ -99,181 +97,187 @@ static void compute_waits_for(Event *event) {
 // ---------------------------------------------------------------------------------------------------------------
 // Weights
 
-static bool has_fp8(const Shards *shards, int unit) { return shape_of(shards, unit)->n_fp8_groups > 0; }
+static bool has_fp8(const Fsdp *fsdp, int unit) { return shape_of(fsdp, unit)->n_fp8_groups > 0; }
 
 // Trained weights are cast each time they are needed: that costs less than the memory for a copy would save.
-static uint8_t *own_fp8_weights(Shards *shards, int unit) {
-    State *state = &shards->state;
-    if (state->table->frozen) return state->shares[unit].frozen_fp8;
-    if (!shards->scales_are_current) fp8_set_scales(state, shards->has_been_updated);
-    shards->scales_are_current = true;
-    fp8_cast_share(slot_of(shards, unit)->own_fp8, state, unit);
-    return slot_of(shards, unit)->own_fp8;
+static uint8_t *own_fp8_weights(Fsdp *fsdp, int unit) {
+    State *state = &fsdp->state;
+    if (!shape_of(fsdp, unit)->n_trained) return state->shares[unit].frozen_fp8;
+    if (!fsdp->scales_are_current) fp8_set_scales(state, fsdp->has_been_updated);
+    fsdp->scales_are_current = true;
+    fp8_cast_share(slot_of(fsdp, unit)->own_fp8, state, unit);
+    return slot_of(fsdp, unit)->own_fp8;
 }
 
-static UnitWeights weights_in_slot(Shards *shards, int unit) {
-    floatX *plain = slot_of(shards, unit)->weights;
-    return (UnitWeights){
-        plain, (uint8_t *)(plain + shards->state.shares[unit].plain_size * shards->state.topology.shard_ranks)};
+static UnitWeights weights_in_slot(Fsdp *fsdp, int unit) {
+    floatX *plain = slot_of(fsdp, unit)->weights;
+    return (UnitWeights){plain,
+                         (uint8_t *)(plain + fsdp->state.shares[unit].plain_size * fsdp->state.topology.shard_ranks)};
 }
 
-static void gather(Shards *shards, int unit, bool from_here_on) {
-    Slot *slot = slot_of(shards, unit);
+static void gather(Fsdp *fsdp, int unit, bool from_here_on) {
+    Slot *slot = slot_of(fsdp, unit);
     if (slot->unit == unit) return;
-    const Share *share = &shards->state.shares[unit];
-    const char *name = shape_of(shards, unit)->name;
-    UnitWeights whole = weights_in_slot(shards, unit);
-    const uint8_t *fp8 = has_fp8(shards, unit) ? own_fp8_weights(shards, unit) : NULL;
+    const Share *share = &fsdp->state.shares[unit];
+    const char *name = shape_of(fsdp, unit)->name;
+    UnitWeights whole = weights_in_slot(fsdp, unit);
+    const uint8_t *fp8 = has_fp8(fsdp, unit) ? own_fp8_weights(fsdp, unit) : NULL;
     if (from_here_on || fp8) event_record(slot->released, STREAM_COMPUTE);
     stream_wait(STREAM_COLLECTIVE, slot->released);
-    stream_wait(STREAM_COLLECTIVE, shards->progress[unit].updated);
+    stream_wait(STREAM_COLLECTIVE, fsdp->progress[unit].updated);
     if (share->plain_size > 0) {
-        exchange(shards, ALL_GATHER, whole.plain, share->plain, share->plain_size * sizeof(floatX), GROUP_SHARD, name);
+        exchange(fsdp, ALL_GATHER, whole.plain, share->plain, share->plain_size * sizeof(floatX), GROUP_SHARD, name);
     }
-    if (fp8) exchange(shards, ALL_GATHER, whole.fp8, fp8, share->size, GROUP_SHARD, name);
+    if (fp8) exchange(fsdp, ALL_GATHER, whole.fp8, fp8, share->size, GROUP_SHARD, name);
     event_record(slot->gathered, STREAM_COLLECTIVE);
     slot->unit = unit;
 }
 
-void shard_prefetch(Shards *shards, int unit) {
-    if (is_sharded(shards) && !slot_of(shards, unit)->in_use) gather(shards, unit, true);
+void fsdp_prefetch(Fsdp *fsdp, int unit) {
+    if (is_sharded(fsdp) && !slot_of(fsdp, unit)->in_use) gather(fsdp, unit, true);
 }
 
-UnitWeights shard_acquire(Shards *shards, int unit) {
-    if (!is_sharded(shards)) {
-        return (UnitWeights){shards->state.shares[unit].plain,
-                             has_fp8(shards, unit) ? own_fp8_weights(shards, unit) : NULL};
+UnitWeights fsdp_acquire(Fsdp *fsdp, int unit) {
+    if (!is_sharded(fsdp)) {
+        return (UnitWeights){fsdp->state.shares[unit].plain, has_fp8(fsdp, unit) ? own_fp8_weights(fsdp, unit) : NULL};
     }
-    gather(shards, unit, false);
-    compute_waits_for(slot_of(shards, unit)->gathered);
-    slot_of(shards, unit)->in_use = true;
-    return weights_in_slot(shards, unit);
+    gather(fsdp, unit, false);
+    compute_waits_for(slot_of(fsdp, unit)->gathered);
+    slot_of(fsdp, unit)->in_use = true;
+    return weights_in_slot(fsdp, unit);
 }
 
-Operand shard_operand(const Shards *shards, UnitWeights weights, const Parameter *matrix) {
-    if (matrix->fp8_group < 0) return operand(weights.plain + matrix->offset);
-    return operand_in(FORMAT_E4M3, weights.fp8 + matrix->offset, &shards->state.fp8_scales[matrix->fp8_group].value);
-}
-
-void shard_release(Shards *shards, int unit) {
-    Slot *slot = slot_of(shards, unit);
+void fsdp_release(Fsdp *fsdp, int unit) {
+    Slot *slot = slot_of(fsdp, unit);
     event_record(slot->released, STREAM_COMPUTE);
     slot->in_use = false;
 }
 
-void shard_weights_updated(Shards *shards, int unit) {
-    event_record(shards->progress[unit].updated, STREAM_COMPUTE);
-    slot_of(shards, unit)->unit = -1;
-    shards->scales_are_current = false;
-    shards->has_been_updated = true;
+void fsdp_weights_updated(Fsdp *fsdp, int unit) {
+    event_record(fsdp->progress[unit].updated, STREAM_COMPUTE);
+    slot_of(fsdp, unit)->unit = -1;
+    fsdp->scales_are_current = false;
+    fsdp->has_been_updated = true;
 }
 
 // ---------------------------------------------------------------------------------------------------------------
 // Gradients. A reduction is an all-to-all and a local sum in rank order: that is deterministic, sums in fp32, and
 // can run on the copy engines, none of which holds for a reduce-scatter.
 
-void shard_begin_step(Shards *shards, uint32_t seed, int step, int packs) {
-    shards->step_key = random_bits(random_bits(seed, 0), step);
-    shards->packs = packs;
-    for (int u = 0; u < shards->state.table->n_units; u++) shards->progress[u].reductions = 0;
-    const Vectors *vectors = &shards->state.vectors;
-    if (vectors->size > 0) device_zero(vectors->gradient, vectors->size * sizeof(float), STREAM_COMPUTE);
+void fsdp_begin_step(Fsdp *fsdp, uint32_t seed, int step, int packs) {
+    fsdp->step_key = random_bits(random_bits(seed, 0), step);
+    fsdp->packs = packs;
+    for (int u = 0; u < fsdp->state.table->n_units; u++) fsdp->progress[u].reductions = 0;
+    const Vectors *vectors = &fsdp->state.vectors;
+    if (vectors->gradient) device_zero(vectors->gradient, vectors->size * sizeof(float), STREAM_COMPUTE);
 }
 
-static bool writes_in_place(const Shards *shards, int unit) {
-    return !is_sharded(shards) && shards->progress[unit].reductions == 0;
+static bool writes_in_place(const Fsdp *fsdp, int unit) {
+    return !is_sharded(fsdp) && fsdp->progress[unit].reductions == 0;
 }
 
-floatX *shard_gradient(Shards *shards, int unit) {
-    if (writes_in_place(shards, unit)) return shards->state.shares[unit].gradient;
-    Slot *slot = slot_of(shards, unit);
+floatX *fsdp_gradient(Fsdp *fsdp, int unit) {
+    if (writes_in_place(fsdp, unit)) return fsdp->state.shares[unit].gradient;
+    Slot *slot = slot_of(fsdp, unit);
     compute_waits_for(slot->reduced);
     return slot->gradient;
 }
 
-// The optimizer rounds with key 0 of a step, and each reduction with the next.
-static Noise next_noise(Shards *shards, int unit, size_t first) {
-    int number = ++shards->progress[unit].reductions;
-    return (Noise){random_bits(shards->step_key, number), shards->state.shares[unit].first_index + first};
+static int reductions_due(const Fsdp *fsdp, int unit) {
+    return shape_of(fsdp, unit)->n_trained ? fsdp->packs * shape_of(fsdp, unit)->uses : 0;
+}
+
+// The optimizer rounds with key 0 of a step, reduction n with key n, and the sum over replicas with the next.
+static Noise rounding_noise(const Fsdp *fsdp, int unit, int number, size_t first) {
+    return (Noise){random_bits(fsdp->step_key, number), fsdp->state.shares[unit].first_index + first};
 }
 
 // Each replica sums one piece of the share, and then all get all.
-static void sum_over_replicas(Shards *shards, int unit, floatX *pieces) {
-    const Topology *topology = &shards->state.topology;
-    const Share *share = &shards->state.shares[unit];
-    const char *name = shape_of(shards, unit)->name;
+static void sum_over_replicas(Fsdp *fsdp, int unit, floatX *pieces) {
+    const Topology *topology = &fsdp->state.topology;
+    const Share *share = &fsdp->state.shares[unit];
+    const char *name = shape_of(fsdp, unit)->name;
     size_t size = share->size / topology->replicas, first = size * topology->replica;
-    Noise noise = next_noise(shards, unit, first);
-    exchange(shards, ALL_TO_ALL, pieces, share->gradient, size * sizeof(floatX), GROUP_REPLICA, name);
+    Noise noise = rounding_noise(fsdp, unit, fsdp->progress[unit].reductions + 1, first);
+    exchange(fsdp, ALL_TO_ALL, pieces, share->gradient, size * sizeof(floatX), GROUP_REPLICA, name);
     gradient_reduce(share->gradient + first, NULL, pieces, topology->replicas, size, size, false, noise,
                     STREAM_COLLECTIVE);
-    exchange(shards, ALL_GATHER, share->gradient, share->gradient + first, size * sizeof(floatX), GROUP_REPLICA, name);
-    gradient_reduce(share->gradient, &shards->sum_squares[unit], NULL, 0, 0, share->count, false, noise,
+    exchange(fsdp, ALL_GATHER, share->gradient, share->gradient + first, size * sizeof(floatX), GROUP_REPLICA, name);
+    gradient_reduce(share->gradient, &fsdp->sum_squares[unit], NULL, 0, 0, share->count, false, noise,
                     STREAM_COLLECTIVE);
 }
 
-void shard_reduce(Shards *shards, int unit) {
-    const Topology *topology = &shards->state.topology;
-    const Share *share = &shards->state.shares[unit];
-    Slot *slot = slot_of(shards, unit);
+void fsdp_reduce(Fsdp *fsdp, int unit) {
+    const Topology *topology = &fsdp->state.topology;
+    const Share *share = &fsdp->state.shares[unit];
+    Slot *slot = slot_of(fsdp, unit);
     event_record(slot->written, STREAM_COMPUTE);
     stream_wait(STREAM_COLLECTIVE, slot->written);
 
     // The model has finished with the slot's weights, so that half of it receives the other ranks' pieces.
     slot->unit = -1;
     const floatX *pieces = slot->gradient;
-    if (is_sharded(shards)) {
-        exchange(shards, ALL_TO_ALL, slot->weights, slot->gradient, share->size * sizeof(floatX), GROUP_SHARD,
-                 shape_of(shards, unit)->name);
+    if (is_sharded(fsdp)) {
+        exchange(fsdp, ALL_TO_ALL, slot->weights, slot->gradient, share->size * sizeof(floatX), GROUP_SHARD,
+                 shape_of(fsdp, unit)->name);
         pieces = slot->weights;
     }
-    int earlier = shards->progress[unit].reductions;
-    int n_pieces = writes_in_place(shards, unit) ? 0 : topology->shard_ranks;
-    bool is_last = earlier + 1 == shards->packs * shape_of(shards, unit)->uses;
-    double *sum_squares = is_last && topology->replicas == 1 ? &shards->sum_squares[unit] : NULL;
-    Noise noise = next_noise(shards, unit, 0);
+    int earlier = fsdp->progress[unit].reductions;
+    int n_pieces = writes_in_place(fsdp, unit) ? 0 : topology->shard_ranks;
+    bool is_last = earlier + 1 == reductions_due(fsdp, unit);
+    double *sum_squares = is_last && topology->replicas == 1 ? &fsdp->sum_squares[unit] : NULL;
+    Noise noise = rounding_noise(fsdp, unit, ++fsdp->progress[unit].reductions, 0);
     if (n_pieces > 0 || sum_squares) {
         gradient_reduce(share->gradient, sum_squares, pieces, n_pieces, share->size, share->count, earlier > 0, noise,
                         STREAM_COLLECTIVE);
     }
     event_record(slot->reduced, STREAM_COLLECTIVE);
-    if (is_last && topology->replicas > 1) sum_over_replicas(shards, unit, slot->weights);
+    if (is_last && topology->replicas > 1) sum_over_replicas(fsdp, unit, slot->weights);
 }
 
-static void sum_vector_gradients(Shards *shards, Group group) {
-    const Vectors *vectors = &shards->state.vectors;
-    int ranks = ranks_in(&shards->state.topology, group);
+static void sum_vector_gradients(Fsdp *fsdp, Group group) {
+    const Vectors *vectors = &fsdp->state.vectors;
+    int ranks = ranks_in(&fsdp->state.topology, group);
     if (ranks == 1) return;
     size_t size = vectors->size / ranks;
-    float *own = vectors->gradient + size * rank_in(&shards->state.topology, group);
+    float *own = vectors->gradient + size * rank_in(&fsdp->state.topology, group);
     const char *name = "the small tensors";
-    exchange(shards, ALL_TO_ALL, shards->vector_pieces, vectors->gradient, size * sizeof(float), group, name);
-    gradient_reduce_fp32(own, NULL, shards->vector_pieces, ranks, size, STREAM_COLLECTIVE);
-    exchange(shards, ALL_GATHER, vectors->gradient, own, size * sizeof(float), group, name);
+    exchange(fsdp, ALL_TO_ALL, fsdp->vector_pieces, vectors->gradient, size * sizeof(float), group, name);
+    gradient_reduce_fp32(own, NULL, fsdp->vector_pieces, ranks, size, STREAM_COLLECTIVE);
+    exchange(fsdp, ALL_GATHER, vectors->gradient, own, size * sizeof(float), group, name);
 }
 
-// The step's last shard_reduce() came after every write to the vectors' gradient.
-double shard_finish_step(Shards *shards) {
-    const Vectors *vectors = &shards->state.vectors;
-    int n_units = shards->state.table->n_units;
-    if (vectors->size > 0) {
-        sum_vector_gradients(shards, GROUP_SHARD);
-        sum_vector_gradients(shards, GROUP_REPLICA);
-        gradient_reduce_fp32(vectors->gradient, &shards->sum_squares[n_units], vectors->gradient, 1, vectors->size,
+// A unit's last reduction takes its norm and sums its replicas. With one too few, neither would happen.
+static void check_reductions(const Fsdp *fsdp, int unit) {
+    const int made = fsdp->progress[unit].reductions, due = reductions_due(fsdp, unit);
+    if (made == due) return;
+    fail_run("the gradient of %s was reduced %d times in a step, not %d. This is a bug in train_qwen.",
+             shape_of(fsdp, unit)->name, made, due);
+}
+
+// The step's last fsdp_reduce() came after every write to the vectors' gradient.
+double fsdp_finish_step(Fsdp *fsdp) {
+    const Vectors *vectors = &fsdp->state.vectors;
+    int n_units = fsdp->state.table->n_units;
+    for (int u = 0; u < n_units; u++) check_reductions(fsdp, u);
+    if (vectors->gradient) {
+        sum_vector_gradients(fsdp, GROUP_SHARD);
+        sum_vector_gradients(fsdp, GROUP_REPLICA);
+        gradient_reduce_fp32(vectors->gradient, &fsdp->sum_squares[n_units], vectors->gradient, 1, vectors->size,
                              STREAM_COLLECTIVE);
     }
-    event_record(shards->step_finished, STREAM_COLLECTIVE);
-    compute_waits_for(shards->step_finished);
+    event_record(fsdp->step_finished, STREAM_COLLECTIVE);
+    compute_waits_for(fsdp->step_finished);
 
     double *squares = allocate(n_units + 1, sizeof *squares), of_matrices = 0;
-    device_download(squares, shards->sum_squares, (n_units + 1) * sizeof *squares);
+    device_download(squares, fsdp->sum_squares, (n_units + 1) * sizeof *squares);
     for (int u = 0; u < n_units; u++) of_matrices += squares[u];
-    if (topology_communicates(&shards->state.topology)) ranks_sum(&of_matrices, 1, GROUP_SHARD);
+    if (topology_communicates(&fsdp->state.topology)) ranks_sum(&of_matrices, 1, GROUP_SHARD);
     double norm = sqrt(of_matrices + squares[n_units]);
     free(squares);
     return norm;
 }
 
-void shard_sum(const Shards *shards, double *values, int count) {
-    if (topology_communicates(&shards->state.topology)) ranks_sum(values, count, GROUP_WORLD);
+void fsdp_sum(const Fsdp *fsdp, double *values, int count) {
+    if (topology_communicates(&fsdp->state.topology)) ranks_sum(values, count, GROUP_WORLD);
 }

@@ -1,4 +1,5 @@
-// Moves units between the ranks while the model computes. Every wait between streams is in shard.c.
+// Fully sharded data parallelism: moves units between the ranks while the model computes. Every wait between streams is
+// in fsdp.c.
 //
 // A unit's weights are gathered into one of two slots, one unit ahead; its gradient is written into the same slot
 // and reduced one unit behind. With one rank the model reads and writes the state itself, and nothing moves.
@@ -31,15 +32,15 @@ typedef struct {
     uint32_t step_key;  // of stochastic rounding
     bool accumulates, scales_are_current, has_been_updated;
     int packs;  // that each rank runs in this step
-} Shards;
+} Fsdp;
 
 // `accumulates`: a rank may run several packs in a step. Lay out as often as needed, then start once.
-void shard_lay_out(Shards *shards, Arena *arena, const ParameterTable *table, Topology topology, bool accumulates);
-void shard_start(Shards *shards);
+void fsdp_lay_out(Fsdp *fsdp, Arena *arena, const ParameterTable *table, Topology topology, bool accumulates);
+void fsdp_start(Fsdp *fsdp);
 
 // A sharded gradient that is written once a step, after the unit's backward pass, is idle until then. If that holds
-// and it has room for `elements`, this points `memory` at it and returns true.
-bool shard_lend_gradient(const Shards *shards, int unit, size_t elements, floatX **memory);
+// and it has room for `elements`, this returns where its address is; else NULL.
+floatX **fsdp_idle_gradient(const Fsdp *fsdp, int unit, size_t elements);
 
 // A matrix is at its offset in `plain` or, if it has an FP8 group, in `fp8`.
 typedef struct {
@@ -48,22 +49,21 @@ typedef struct {
 } UnitWeights;
 
 // The gather starts when the compute stream gets to this point. It does nothing while the unit's slot is in use.
-void shard_prefetch(Shards *shards, int unit);
-UnitWeights shard_acquire(Shards *shards, int unit);
-Operand shard_operand(const Shards *shards, UnitWeights weights, const Parameter *matrix);
-void shard_release(Shards *shards, int unit);
+void fsdp_prefetch(Fsdp *fsdp, int unit);
+UnitWeights fsdp_acquire(Fsdp *fsdp, int unit);
+void fsdp_release(Fsdp *fsdp, int unit);
 
-// A step's gradients: for each pack and unit, overwrite the buffer that shard_gradient() gives, release, and reduce.
-void shard_begin_step(Shards *shards, uint32_t seed, int step, int packs);
-floatX *shard_gradient(Shards *shards, int unit);
-void shard_reduce(Shards *shards, int unit);
-double shard_finish_step(Shards *shards);  // waits for it all, and returns the norm of the whole gradient
+// A step's gradients: for each pack and unit, overwrite the buffer that fsdp_gradient() gives, release, and reduce.
+void fsdp_begin_step(Fsdp *fsdp, uint32_t seed, int step, int packs);
+floatX *fsdp_gradient(Fsdp *fsdp, int unit);
+void fsdp_reduce(Fsdp *fsdp, int unit);
+double fsdp_finish_step(Fsdp *fsdp);  // waits for it all, and returns the norm of the whole gradient
 
-void shard_weights_updated(Shards *shards, int unit);
+void fsdp_weights_updated(Fsdp *fsdp, int unit);
 
-double shard_link_bytes(void);  // that collectives have brought this rank so far
+double fsdp_link_bytes(void);  // that collectives have brought this rank so far
 
 // Sums host values over the ranks of the topology, unless they are emulated.
-void shard_sum(const Shards *shards, double *values, int count);
+void fsdp_sum(const Fsdp *fsdp, double *values, int count);
 
 END_C_LINKAGE

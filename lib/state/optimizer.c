@@ -15,7 +15,7 @@ double learning_rate(const OptimizerOptions *options, int step, int n_steps) {
     }
 }
 
-void optimizer_update(Shards *shards, const OptimizerOptions *options, double lr, double gradient_norm, int update) {
+void optimizer_update(Fsdp *fsdp, const OptimizerOptions *options, double lr, double gradient_norm, int update) {
     AdamStep step = {
         .gradient_scale = options->clip > 0 ? (float)fmin(1, options->clip / (gradient_norm + 1e-6)) : 1,
         .one_minus_beta1 = (float)(1 - options->beta1),
@@ -24,21 +24,22 @@ void optimizer_update(Shards *shards, const OptimizerOptions *options, double lr
         .step_size = (float)(lr / (1 - pow(options->beta1, update))),
         .second_correction = (float)(1 / (1 - pow(options->beta2, update))),
     };
-    const Vectors *vectors = &shards->state.vectors;
-    if (vectors->size > 0) adamw_fp32(vectors->weight, vectors->m, vectors->v, vectors->gradient, vectors->size, step);
+    const Vectors *vectors = &fsdp->state.vectors;
+    if (vectors->gradient) adamw_fp32(vectors->weight, vectors->m, vectors->v, vectors->gradient, vectors->size, step);
 
     // In the forward pass's order, so the next step's first gathers overlap the later units' updates.
     step.decay = (float)(lr * options->weight_decay);
-    fp8_clear_maxima(&shards->state);
-    for (int u = 0; u < shards->state.table->n_units; u++) {
-        const Share *share = &shards->state.shares[u];
-        Operand weight;
+    fp8_clear_maxima(&fsdp->state);
+    for (int u = 0; u < fsdp->state.table->n_units; u++) {
+        const Share *share = &fsdp->state.shares[u];
+        if (!share->gradient) continue;
+        float *maximum;
         for (size_t first = 0, count; first < share->count; first += count) {
-            count = fp8_next_run(&weight, &shards->state, u, first);
-            Noise noise = {random_bits(shards->step_key, 0), share->first_index + first};
-            adamw(&weight, share->low_bits ? share->low_bits + first : NULL, share->m + first, share->v + first,
-                  share->gradient + first, count, step, noise);
+            count = fp8_next_run(&maximum, &fsdp->state, u, first);
+            Noise noise = {random_bits(fsdp->step_key, 0), share->first_index + first};
+            adamw(share->weight + first, maximum, share->low_bits ? share->low_bits + first : NULL, share->m + first,
+                  share->v + first, share->gradient + first, count, step, noise);
         }
-        shard_weights_updated(shards, u);
+        fsdp_weights_updated(fsdp, u);
     }
 }

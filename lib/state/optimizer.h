@@ -17,7 +17,7 @@ typedef struct {
 // `step` is from 1. The rate rises to its peak at the last warm-up step, and would reach 0 one step after the run.
 double learning_rate(const OptimizerOptions *options, int step, int n_steps);
 
-// `update` counts the updates made, from 1. Follows shard_finish_step(), which gave the norm.
-void optimizer_update(Shards *shards, const OptimizerOptions *options, double lr, double gradient_norm, int update);
+// `update` counts the updates made, from 1. Follows fsdp_finish_step(), which gave the norm.
+void optimizer_update(Fsdp *fsdp, const OptimizerOptions *options, double lr, double gradient_norm, int update);
 
 END_C_LINKAGE

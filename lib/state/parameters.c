@@ -13,19 +13,21 @@ int table_add_unit(ParameterTable *table, const char *name, int slot) {
     return table->n_units++;
 }
 
-int table_add_parameter(ParameterTable *table, const char *prefix, const char *name,
+int table_add_parameter(ParameterTable *table, const char *prefix, const char *name, Storage storage,
                         const int shape[MAX_PARAMETER_DIMS]) {
-    Parameter parameter = {.name = format_text("%s%s", prefix, name), .elements = 1, .fp8_group = -1};
+    Parameter parameter = {
+        .name = format_text("%s%s", prefix, name), .elements = 1, .storage = storage, .trains = true, .fp8_group = -1};
     for (int d = 0; d < MAX_PARAMETER_DIMS && shape[d] > 0; d++) {
         parameter.shape[parameter.n_dims++] = shape[d];
         parameter.elements *= shape[d];
     }
-    parameter.is_matrix = parameter.n_dims == 2;
-    if (parameter.is_matrix) {
+    if (storage == STORED_IN_UNIT) {
         parameter.unit = table->n_units - 1;
         parameter.offset = table->units[parameter.unit].elements;
         table->units[parameter.unit].elements += parameter.elements;
+        table->units[parameter.unit].n_trained++;
     } else {
+        table->n_trained_vectors++;
         parameter.offset = table->vector_elements;
         table->vector_elements += ROUND_UP(parameter.elements, VECTOR_ALIGNMENT);
     }
@@ -33,6 +35,12 @@ int table_add_parameter(ParameterTable *table, const char *prefix, const char *n
     table->parameters = reallocate(table->parameters, table->n_parameters + 1, sizeof(Parameter));
     table->parameters[table->n_parameters] = parameter;
     return table->n_parameters++;
+}
+
+void table_freeze(ParameterTable *table, int parameter) {
+    Parameter *frozen = &table->parameters[parameter];
+    if (frozen->trains) *(is_in_unit(frozen) ? &table->units[frozen->unit].n_trained : &table->n_trained_vectors) -= 1;
+    frozen->trains = false;
 }
 
 void table_use_fp8(ParameterTable *table, bool shares_scale) {

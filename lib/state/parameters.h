@@ -1,7 +1,4 @@
 // The table of parameters. Loading, sharding, the optimizer, checkpoints and the export all walk it.
-//
-// Matrices (2D) are floatX, decay, and lie back to back in their unit's flat buffers, which are sharded. The other,
-// small tensors are called vectors: they are fp32, never decay, and share one buffer that every rank holds whole.
 #pragma once
 
 #include <stdbool.h>
@@ -14,18 +11,26 @@ BEGIN_C_LINKAGE
 
 #define MAX_PARAMETER_DIMS 3
 
+typedef enum {
+    STORED_IN_UNIT,    // in floatX, back to back with its unit's other matrices, and split over the ranks. It decays
+    STORED_AS_VECTOR,  // in fp32, in one buffer that every rank holds whole. It never decays
+} Storage;
+
 typedef struct {
     char *name;         // without the checkpoint's prefix
     const char *alias;  // a second name that a checkpoint may store it under, or NULL
     int n_dims;
     int64_t shape[MAX_PARAMETER_DIMS];
     size_t elements;
-    bool is_matrix;
-    bool is_adaptable;
-    int unit;       // of a matrix
-    size_t offset;  // in elements, within its unit or within the vectors
-    int fp8_group;  // -1 if the products read it in floatX
+    Storage storage;
+    bool trains;
+    bool is_adaptable;  // by LoRA
+    int unit;           // of a matrix
+    size_t offset;      // in elements, within its unit or within the vectors
+    int fp8_group;      // -1 if the products read it in floatX
 } Parameter;
+
+static inline bool is_in_unit(const Parameter *parameter) { return parameter->storage == STORED_IN_UNIT; }
 
 // Matrices that one product reads in FP8, with one scale.
 typedef struct {
@@ -39,6 +44,7 @@ typedef struct {
     uint64_t first_index;  // of its elements among all units'
     int slot;              // 0 or 1: units that follow one another take turns
     int uses;              // gradients that one pack gives it: 2 for a tied embedding
+    int n_trained;         // of its matrices. With none it has no gradient and no optimizer state
     int first_fp8_group, n_fp8_groups;
 } UnitShape;
 
@@ -49,13 +55,16 @@ typedef struct {
     int n_parameters, n_units, n_fp8_groups;
     size_t vector_elements;  // with padding between the vectors
     uint64_t total_elements;
-    bool frozen;  // no gradients and no optimizer state
+    int n_trained_vectors;  // with none the vectors have no gradient and no optimizer state
 } ParameterTable;
 
 // Both return the new entry's index. A matrix joins the newest unit; a shape ends at its first 0.
 int table_add_unit(ParameterTable *table, const char *name, int slot);
-int table_add_parameter(ParameterTable *table, const char *prefix, const char *name,
+int table_add_parameter(ParameterTable *table, const char *prefix, const char *name, Storage storage,
                         const int shape[MAX_PARAMETER_DIMS]);
+
+// A parameter trains until this is called for it.
+void table_freeze(ParameterTable *table, int parameter);
 
 // Gives the newest matrix to FP8, with a scale of its own or with that of the one before it. A unit's floatX matrices
 // come before its FP8 ones.

@@ -2,9 +2,7 @@
 
 #include <stdlib.h>
 
-#include "lib/ranks/progress.h"
 #include "lib/ranks/ranks.h"
-#include "lib/state/fp8_weights.h"
 
 #define PIECE_ALIGNMENT ((size_t)128)  // elements of whatever one rank sends to another
 
@@ -15,16 +13,14 @@ static void lay_out_share(Share *share, Arena *arena, const ParameterTable *tabl
     *share = (Share){size, MIN(size, unit->elements - first), .first_index = unit->first_index + first};
     share->plain_size =
         unit->n_fp8_groups ? MIN(size, ROUND_UP(table_plain_elements(table, u), PIECE_ALIGNMENT)) : size;
-    if (table->frozen && unit->n_fp8_groups > 0) {
+    if (!unit->n_trained && unit->n_fp8_groups > 0) {
         share->plain = arena_take_floatx(arena, PART_WEIGHTS, share->plain_size);
         share->frozen_fp8 = arena_take(arena, PART_WEIGHTS, size);
-        size_t mark = arena_mark(arena, PART_SCRATCH);
-        share->weight = arena_take_floatx(arena, PART_SCRATCH, size);
-        arena_move_to(arena, PART_SCRATCH, mark);
+        share->weight = arena_take_at(arena, PART_SCRATCH, 0, size * arena->floatx_bytes);
         return;
     }
     share->weight = share->plain = arena_take_floatx(arena, PART_WEIGHTS, size);
-    if (table->frozen) return;
+    if (!unit->n_trained) return;
     share->gradient = arena_take_floatx(arena, PART_GRADIENTS, size);
     share->m = arena_take_floatx(arena, PART_OPTIMIZER, size);
     share->v = arena_take_floatx(arena, PART_OPTIMIZER, size);
@@ -42,14 +38,14 @@ void state_lay_out(State *state, Arena *arena, const ParameterTable *table, Topo
     Vectors *vectors = &state->vectors;
     *vectors = (Vectors){.size = ROUND_UP(table->vector_elements, PIECE_ALIGNMENT * topology_ranks(&topology))};
     vectors->weight = arena_take_floats(arena, PART_WEIGHTS, vectors->size);
-    if (table->frozen) return;
+    if (!table->n_trained_vectors) return;
     vectors->gradient = arena_take_floats(arena, PART_SLOTS, vectors->size);  // it travels whole
     vectors->m = arena_take_floats(arena, PART_OPTIMIZER, vectors->size);
     vectors->v = arena_take_floats(arena, PART_OPTIMIZER, vectors->size);
 }
 
 Range state_range(const State *state, const Parameter *parameter, int shard_rank) {
-    if (!parameter->is_matrix) return (Range){0, shard_rank == 0 ? parameter->elements : 0};
+    if (!is_in_unit(parameter)) return (Range){0, shard_rank == 0 ? parameter->elements : 0};
     size_t size = state->shares[parameter->unit].size;
     size_t begin = MAX(size * shard_rank, parameter->offset);
     size_t end = MIN(size * (shard_rank + 1), parameter->offset + parameter->elements);
@@ -57,7 +53,7 @@ Range state_range(const State *state, const Parameter *parameter, int shard_rank
 }
 
 size_t state_element_bytes(const Parameter *parameter, Array array) {
-    size_t bytes = parameter->is_matrix ? sizeof(floatX) : sizeof(float);
+    size_t bytes = is_in_unit(parameter) ? sizeof(floatX) : sizeof(float);
     return array == ARRAY_LOW_BITS ? bytes == sizeof(bf16) : bytes;
 }
 
@@ -66,8 +62,8 @@ void *state_address(const State *state, const Parameter *parameter, Array array,
     const Share *share = &state->shares[parameter->unit];
     void *of_vectors[] = {vectors->weight, NULL, vectors->m, vectors->v, vectors->gradient};
     void *of_share[] = {share->weight, share->low_bits, share->m, share->v, share->gradient};
-    char *base = parameter->is_matrix ? of_share[array] : of_vectors[array];
-    size_t index = parameter->offset + element - (parameter->is_matrix ? share->size * state->topology.shard_rank : 0);
+    char *base = is_in_unit(parameter) ? of_share[array] : of_vectors[array];
+    size_t index = parameter->offset + element - (is_in_unit(parameter) ? share->size * state->topology.shard_rank : 0);
     return base ? base + index * state_element_bytes(parameter, array) : NULL;
 }
 
@@ -97,36 +93,10 @@ void state_write(State *state, const Parameter *parameter, Array array, Range ra
     int8_t *low_bits = (int8_t *)(values + range.count);
     for (size_t i = 0; i < range.count; i++) master_split(&values[i], &low_bits[i], in[i], 128);
     device_upload(device, values, range.count * sizeof *values);
-    if (array == ARRAY_WEIGHT && !state->table->frozen) {
+    if (array == ARRAY_WEIGHT && state->shares[parameter->unit].low_bits) {
         device_upload(state_address(state, parameter, ARRAY_LOW_BITS, range.first), low_bits, range.count);
     }
     free(values);
-}
-
-static void load_parameter(State *state, const Parameter *parameter, Array array, Source source, float *buffer) {
-    Range held = state_range(state, parameter, parameter->is_matrix ? state->topology.shard_rank : 0);
-    for (size_t done = 0; done < held.count; done += STREAM_ELEMENTS) {
-        Range range = {held.first + done, MIN(STREAM_ELEMENTS, held.count - done)};
-        source.read(buffer, source.context, parameter, array, range);
-        state_write(state, parameter, array, range, buffer);
-    }
-}
-
-void state_load(State *state, Array array, Source source) {
-    progress_begin(array == ARRAY_WEIGHT ? "loading weights" : "loading moments", (double)state->table->total_elements);
-    float *buffer = allocate(STREAM_ELEMENTS, sizeof *buffer);
-    for (int p = 0; p < state->table->n_parameters; p++) {
-        const Parameter *parameter = &state->table->parameters[p];
-        load_parameter(state, parameter, array, source, buffer);
-        progress_add((double)parameter->elements);
-        if (parameter->is_matrix &&
-            parameter->offset + parameter->elements == state->table->units[parameter->unit].elements) {
-            fp8_unit_loaded(state, parameter->unit);
-        }
-    }
-    free(buffer);
-    device_synchronize();
-    progress_end();
 }
 
 static void collect_on_first_rank(float *out, const void *context, const Parameter *parameter, Array array,
@@ -143,26 +113,3 @@ static void collect_on_first_rank(float *out, const void *context, const Paramet
 }
 
 Source state_as_source(const State *state) { return (Source){collect_on_first_rank, state}; }
-
-static void read_random_vector(float *out, const void *seed, const Parameter *parameter, Array array, Range range) {
-    (void)array;
-    for (size_t i = 0; i < range.count; i++) {
-        out[i] = 0.5f * random_signed_unit(*(const uint32_t *)seed, parameter->offset + range.first + i);
-    }
-}
-
-void state_fill_random(State *state, uint32_t seed) {
-    for (int u = 0; u < state->table->n_units; u++) {
-        const Share *share = &state->shares[u];
-        fill_random(share->weight, share->count, 0.035f, (Noise){seed, share->first_index});  // deviation 0.02
-        fp8_unit_loaded(state, u);
-    }
-    float *buffer = allocate(STREAM_ELEMENTS, sizeof *buffer);
-    for (int p = 0; p < state->table->n_parameters; p++) {
-        const Parameter *parameter = &state->table->parameters[p];
-        Source source = {read_random_vector, &seed};
-        if (!parameter->is_matrix) load_parameter(state, parameter, ARRAY_WEIGHT, source, buffer);
-    }
-    free(buffer);
-    device_synchronize();
-}

@@ -1,7 +1,7 @@
 // One rank's share of the weights, gradients and optimizer state, and access to it by tensor and element.
 #pragma once
 
-#include "kernels/linear.h"
+#include "kernels/kernels.h"
 #include "lib/state/arena.h"
 #include "lib/state/parameters.h"
 
@@ -35,6 +35,10 @@ typedef struct {
     size_t size;  // padded, to split evenly over the ranks
     float *weight, *gradient, *m, *v;
 } Vectors;
+
+typedef struct {
+    float value, padding[3];  // cuBLASLt wants each at a multiple of 16 bytes
+} Scale;
 
 typedef struct {
     const ParameterTable *table;
@@ -74,12 +78,7 @@ typedef struct {
     const void *context;
 } Source;
 
-// Fills all that this rank holds of one array, asking `source` for nothing else.
-void state_load(State *state, Array array, Source source);
-
 // Every rank makes the same calls to read(), and rank 0 gets the values.
 Source state_as_source(const State *state);
-
-void state_fill_random(State *state, uint32_t seed);  // the same weights for any topology
 
 END_C_LINKAGE

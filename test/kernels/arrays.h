@@ -33,5 +33,9 @@ static inline floatX *random_floatx(size_t count, float spread, uint32_t key) {
 static inline PackLayout pack_of(const int *lengths, int n_examples) {
     int rows = 0;
     for (int i = 0; i < n_examples; i++) rows += lengths[i];
-    return pack_layout_upload(zeros(pack_layout_bytes(rows, rows), 1), lengths, n_examples);
+    int *position_ids = zeros(rows, sizeof(int));
+    for (int i = 0, row = 0; i < n_examples; i++) {
+        for (int position = 0; position < lengths[i]; position++) position_ids[row++] = position;
+    }
+    return pack_layout_upload(zeros(pack_layout_bytes(rows, rows), 1), position_ids, rows);
 }

@@ -11,7 +11,7 @@ enum { N = 1024, STEPS = 1000 };
 typedef struct {
     floatX weight[N], m[N], v[N], gradient[N];
     int8_t low_bits[N];
-} Tensor;
+} Trained;
 
 static void fill(floatX *values, float value) {
     for (int i = 0; i < N; i++) values[i] = to_floatX(value);
@@ -23,7 +23,7 @@ static double mean(const floatX *values) {
     return sum / N;
 }
 
-static void run_steps(Tensor *x, double rate) {
+static void run_steps(Trained *x, double rate) {
     for (int t = 1; t <= STEPS; t++) {
         AdamStep step = {.gradient_scale = 1,
                          .one_minus_beta1 = (float)(1 - BETA1),
@@ -31,13 +31,12 @@ static void run_steps(Tensor *x, double rate) {
                          .eps = 1e-8f,
                          .step_size = (float)(rate / (1 - pow(BETA1, t))),
                          .second_correction = (float)(1 / (1 - pow(BETA2, t)))};
-        adamw(&(Operand){.data = x->weight}, x->low_bits, x->m, x->v, x->gradient, N, step,
-              (Noise){random_bits(7, t), 0});
+        adamw(x->weight, NULL, x->low_bits, x->m, x->v, x->gradient, N, step, (Noise){random_bits(7, t), 0});
     }
 }
 
 static void a_thousand_updates_of_1e_6_move_a_weight_by_1e_3(void) {
-    Tensor x = {0};
+    Trained x = {0};
     fill(x.weight, 0.02f);
     fill(x.gradient, 0.01f);
     double start = to_float(x.weight[0]), mean_move = 0;
@@ -53,14 +52,14 @@ static void a_thousand_updates_of_1e_6_move_a_weight_by_1e_3(void) {
 
 // A step takes a thousandth off, and bf16's spacing is at least 1 / 256.
 static void the_second_moment_decays_at_beta2_0_999(void) {
-    Tensor x = {0};
+    Trained x = {0};
     fill(x.v, 1);
     run_steps(&x, 0);
     CHECK(fabs(mean(x.v) / pow(BETA2, STEPS) - 1) < 0.01);
 }
 
 static void the_second_moment_keeps_growing(void) {
-    Tensor x = {0};
+    Trained x = {0};
     fill(x.gradient, 1);
     run_steps(&x, 0);
     CHECK(fabs(mean(x.v) / (1 - pow(BETA2, STEPS)) - 1) < 0.01);

@@ -54,7 +54,8 @@ static void convolution_ops(Result *results, const PackLayout *pack) {
     int width = delta_qkv_width(delta);
     const floatX *qkvz = input(delta_qkvz_width(delta), 1, 1);
     const float *weight = random_floats((size_t)width * CONVOLUTION_WIDTH, 0, 1, 2);
-    Operand d_qkvz = {.data = output(&results[1], delta_qkvz_width(delta), sizeof(floatX))};
+    Tensor d_qkvz =
+        plain_tensor(output(&results[1], delta_qkvz_width(delta), sizeof(floatX)), ROWS, delta_qkvz_width(delta));
     const int heads = delta.value_heads;
     const float *per_head = random_floats(heads, 0, 1, 4), *d_gate = random_floats((size_t)ROWS * heads, 0, 1, 5);
     DeltaGates gates = {
@@ -84,11 +85,11 @@ static void attention_ops(Result *results, const PackLayout *pack) {
     int out_width = attention_out_width(attention);
     const floatX *qk = input(qk_width, 1, 1), *projected = input(projected_width, 1, 2);
     float *log_sums = zeros((size_t)attention.heads * ROWS, sizeof(float));
-    Operand out = {.data = output(&results[0], out_width, sizeof(floatX))};
-    Operand d_projected = {.data = output(&results[1], projected_width, sizeof(floatX))};
+    Tensor out = plain_tensor(output(&results[0], out_width, sizeof(floatX)), ROWS, out_width);
+    Tensor d_projected = plain_tensor(output(&results[1], projected_width, sizeof(floatX)), ROWS, projected_width);
     attention_forward(&out, log_sums, qk, projected, attention, pack);
     attention_backward(output(&results[2], qk_width, sizeof(floatX)), &d_projected, input(out_width, 1, 3),
-                       zeros((size_t)attention.heads * ROWS, sizeof(float)), out.data, log_sums, qk, projected,
+                       zeros((size_t)attention.heads * ROWS, sizeof(float)), out.plain, log_sums, qk, projected,
                        attention, pack);
 }
 

@@ -30,16 +30,21 @@ static void every_value_and_every_tie_rounds_as_the_format_says(void) {
 static double fp8_error(floatX *out, floatX *x) {
     floatX *weight = random_floatx((size_t)OUT * IN, 0.1f, 1), *exact = zeros((size_t)ROWS * OUT, sizeof *exact);
     float maxima[2];
-    Scale scales[3];
-    LinearScratch scratch = {.by_rows = zeros(ROWS, IN), .scales = scales};
-    Linear plain = {.weight = operand(weight), .out = OUT, .in = IN, .scratch = &scratch}, fp8 = plain;
-    fp8.weight = operand_in(FORMAT_E4M3, zeros(OUT, IN), &scales[2].value);
-    measure_maximum(&maxima[0], weight, (size_t)OUT * IN);
-    cast_e4m3((uint8_t *)fp8.weight.data, NULL, fp8.weight.scale, weight, &maxima[0], OUT, IN);
-    Operand in = {.data = x, .maximum = &maxima[1]};
-    measure_maximum(in.maximum, x, (size_t)ROWS * IN);
-    linear_forward(exact, &in, &plain, ROWS);
-    linear_forward(out, &in, &fp8, ROWS);
+    Linear plain = {.weight = plain_tensor(weight, OUT, IN)}, fp8 = plain;
+    Tensor in = plain_tensor(x, ROWS, IN), result = plain_tensor(exact, ROWS, OUT);
+    linear_forward(store_into(&result), &in, &plain);
+
+    Tensor *operands[] = {&fp8.weight, &in};
+    for (int i = 0; i < COUNT_OF(operands); i++) {
+        Tensor *operand = operands[i];
+        operand->by_rows = operand->by_columns =
+            operand_in(FORMAT_E4M3, zeros(elements_of(operand), 1), zeros(1, sizeof(float)));
+        operand->maximum = &maxima[i];
+        measure_maximum(operand->maximum, operand->plain, elements_of(operand));
+    }
+    fp8.format = FORMAT_E4M3;
+    result.plain = out;
+    linear_forward(store_into(&result), &in, &fp8);
     double difference = 0, norm = 1e-300;
     for (int i = 0; i < ROWS * OUT; i++) {
         difference += pow((double)to_float(out[i]) - to_float(exact[i]), 2);

@@ -6,7 +6,7 @@
 namespace {
 
 struct Arguments {
-    Operand d_projected;
+    Tensor d_projected;
     bf16 *d_qk, *d_out;
     float *row_terms;
     const bf16 *out, *qk, *projected;
@@ -83,7 +83,7 @@ DEVICE void gate_backward(SharedTile<TILE_ROWS, HEAD> &tile, float *row_terms, c
             term += piece_backward(d_out, d_gate, outs[pass][panel], gates[pass][panel]);
             if (a.shape.gated && valid(pass)) {
                 *in_tile = *piece(place.outputs(a.d_out), pass, panel) = d_out;
-                *piece(place.gates(a.d_projected.data), pass, panel) = d_gate;
+                *piece(place.gates(a.d_projected.plain), pass, panel) = d_gate;
                 for (uint32_t pair : d_gate.pairs) largest.see(pair);
             }
         }
@@ -234,13 +234,13 @@ __global__ void __launch_bounds__(2 * WARPGROUP) attention_key_gradient_kernel(A
         wait_products(gradient);
     }
     if (side) scale_rows(gradient, SCORE_SCALE<HEAD>, SCORE_SCALE<HEAD>);
-    write_result(side ? place.keys(a.d_qk) : place.values(a.d_projected.data), tile.offset, gradient, shared.own[side],
+    write_result(side ? place.keys(a.d_qk) : place.values(a.d_projected.plain), tile.offset, gradient, shared.own[side],
                  side ? nullptr : a.d_projected.maximum);
 }
 
 }  // namespace
 
-void attention_backward(floatX *d_qk, const Operand *d_projected, floatX *d_out, float *scratch, const floatX *out,
+void attention_backward(floatX *d_qk, Tensor *d_projected, floatX *d_out, float *scratch, const floatX *out,
                         const float *log_sums, const floatX *qk, const floatX *projected, AttentionShape shape,
                         const PackLayout *pack) {
     OpScope scope("attention_backward", 10 * pack->causal_pairs * attention_out_width(shape), 0);

@@ -40,7 +40,7 @@ struct RunningSoftmax {
 // tensor cores busy. So values are loaded a step later than their keys.
 template <int HEAD, int HEADS>
 __global__ void __launch_bounds__(HEADS *WARPGROUP)
-    attention_forward_kernel(Operand out, float *log_sums, const bf16 *qk, const bf16 *projected, AttentionShape shape,
+    attention_forward_kernel(Tensor out, float *log_sums, const bf16 *qk, const bf16 *projected, AttentionShape shape,
                              const Tile *tiles, int rows) {
     constexpr int KEYS = STEP<HEAD>, THREADS = HEADS * WARPGROUP;
     auto &shared = shared_memory<Shared<HEAD, HEADS>>();
@@ -102,13 +102,13 @@ __global__ void __launch_bounds__(HEADS *WARPGROUP)
 #pragma unroll
         for (int i = 0; i < result.SIZE; i++) result[i] *= fast_reciprocal(gate_divisor(gates[i]));
     }
-    write_result(tile.outputs(out.data), tile.offset, result, queries, out.maximum);
+    write_result(tile.outputs(out.plain), tile.offset, result, queries, out.maximum);
 }
 
 }  // namespace
 
-void attention_forward(const Operand *out, float *log_sums, const floatX *qk, const floatX *projected,
-                       AttentionShape shape, const PackLayout *pack) {
+void attention_forward(Tensor *out, float *log_sums, const floatX *qk, const floatX *projected, AttentionShape shape,
+                       const PackLayout *pack) {
     OpScope scope("attention_forward", 4 * pack->causal_pairs * attention_out_width(shape), 0);
     with_block_shape(shape, [&](auto head_size, auto heads) {
         launch(attention_forward_kernel<head_size, heads>, pack->n_tiles * shape.heads / heads, heads * WARPGROUP,

@@ -32,14 +32,18 @@ static __device__ Floats turn(Floats x, const Rotation &rotation) {
     return x;
 }
 
-// The heads of block (blockIdx.x, .), and where this thread's vector of the first one lies in a row.
+// A block's heads, and where this thread's vector of the first one lies in a row.
 struct Heads {
     Norm norm;
     int count, projected_column, projected_stride, qk_column;
 };
 
-static __device__ Heads heads_of_block(AttentionShape shape, const Norm &q_norm, const Norm &k_norm) {
-    int first = blockIdx.x * BLOCK_HEADS, column = threadIdx.x * VECTOR, size = shape.head_size;
+static __host__ __device__ int blocks_in_row(AttentionShape shape) {
+    return CEIL_DIV(shape.heads, BLOCK_HEADS) + CEIL_DIV(shape.kv_heads, BLOCK_HEADS);
+}
+
+static __device__ Heads heads_of_block(int block, AttentionShape shape, const Norm &q_norm, const Norm &k_norm) {
+    int first = block * BLOCK_HEADS, column = threadIdx.x * VECTOR, size = shape.head_size;
     int stride = attention_query_stride(shape);
     if (first < shape.heads)
         return {q_norm, shape.heads - first, first * stride + column, stride, first * size + column};
@@ -52,8 +56,9 @@ template <int LANES>
 static __global__ void __launch_bounds__(THREADS)
     qk_norm_rope_forward_kernel(bf16 *qk, const bf16 *projected, Norm q_norm, Norm k_norm, const float *rope,
                                 const int *positions, AttentionShape shape) {
-    Heads heads = heads_of_block(shape, q_norm, k_norm);
-    size_t row = blockIdx.y * blockDim.y + threadIdx.y;
+    const unsigned per_row = blocks_in_row(shape);  // the grid is flat: its y would end at 65,535
+    Heads heads = heads_of_block(blockIdx.x % per_row, shape, q_norm, k_norm);
+    size_t row = blockIdx.x / per_row * blockDim.y + threadIdx.y;
     projected += row * attention_projected_width(shape) + heads.projected_column;
     qk += row * attention_qk_width(shape) + heads.qk_column;
     Packed packed[BLOCK_HEADS];
@@ -73,11 +78,11 @@ static __global__ void __launch_bounds__(THREADS)
 // Blocks stride over the rows. `partials` is (gridDim.x, gridDim.y, head size).
 template <int LANES>
 static __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS_PER_SM)
-    qk_norm_rope_backward_kernel(Operand d_projected, float *partials, const bf16 *d_qk, const bf16 *projected,
+    qk_norm_rope_backward_kernel(Tensor d_projected, float *partials, const bf16 *d_qk, const bf16 *projected,
                                  Norm q_norm, Norm k_norm, const float *rope, const int *positions,
                                  AttentionShape shape, int rows) {
     constexpr int HEAD_SIZE = LANES * VECTOR;
-    Heads heads = heads_of_block(shape, q_norm, k_norm);
+    Heads heads = heads_of_block(blockIdx.x, shape, q_norm, k_norm);
     bool has_norm = heads.norm.weight;
     Floats scale = has_norm ? load_scale(heads.norm, threadIdx.x * VECTOR) : Floats{}, d_weight = {};
     Maximum maximum;
@@ -101,21 +106,17 @@ static __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS_PER_SM)
                 add_product(d_weight, d, x * inverse);
                 d = through_norm(d_unit, x * inverse, along, inverse);
             }
-            store(d_projected.data + at + h * heads.projected_stride, d, maximum);
+            store(d_projected.plain + at + h * heads.projected_stride, d, maximum);
         }
     }
     maximum.raise_as_block(d_projected.maximum);
     store_column_totals<THREADS>(partials + (blockIdx.x * gridDim.y + blockIdx.y) * HEAD_SIZE, d_weight, HEAD_SIZE);
 }
 
+const char *rope_requirement(AttentionShape shape) { return shape.rotary_size % 16 ? "a multiple of 16" : nullptr; }
+
 template <typename Kernel>
 static Kernel kernel_for(AttentionShape shape, Kernel for_64, Kernel for_128, Kernel for_256) {
-    if ((shape.head_size != 64 && shape.head_size != 128 && shape.head_size != 256) || shape.rotary_size % 16 != 0) {
-        fail_input(
-            "on a GPU, RoPE needs heads of 64, 128 or 256 that turn a multiple of 16 dimensions. This model's "
-            "are %d and turn %d. For the CPU, run `make BACKEND=cpu`.",
-            shape.head_size, shape.rotary_size);
-    }
     return shape.head_size == 64 ? for_64 : shape.head_size == 128 ? for_128 : for_256;
 }
 
@@ -130,11 +131,11 @@ void qk_norm_rope_forward(floatX *qk, const floatX *projected, const Norm *q_nor
     auto kernel = kernel_for(shape, qk_norm_rope_forward_kernel<8>, qk_norm_rope_forward_kernel<16>,
                              qk_norm_rope_forward_kernel<32>);
     dim3 block = block_for(shape);
-    dim3 grid(CEIL_DIV(shape.heads, BLOCK_HEADS) + CEIL_DIV(shape.kv_heads, BLOCK_HEADS), pack->rows / block.y);
-    launch(kernel, grid, block, 0, qk, projected, *q_norm, *k_norm, rope, pack->positions, shape);
+    launch(kernel, pack->rows / block.y * blocks_in_row(shape), block, 0, qk, projected, *q_norm, *k_norm, rope,
+           pack->positions, shape);
 }
 
-void qk_norm_rope_backward(const Operand *d_projected, const floatX *d_qk, const floatX *projected, const Norm *q_norm,
+void qk_norm_rope_backward(Tensor *d_projected, const floatX *d_qk, const floatX *projected, const Norm *q_norm,
                            const Norm *k_norm, const float *rope, AttentionShape shape, const PackLayout *pack) {
     bool has_norms = q_norm->weight || k_norm->weight;
     OpScope scope("qk_norm_rope_backward", 0,

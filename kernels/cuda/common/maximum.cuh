@@ -1,19 +1,15 @@
-// Records an Operand's maximum. It is an integer maximum, so the order of the atomics cannot change it.
+// Records a Tensor's maximum. It is an integer maximum, so the order of the atomics cannot change it.
 #pragma once
 
 #include "kernels/cuda/common/runtime.cuh"
 
-// For a kernel's argument: the operand's maximum, set to zero, or NULL.
-inline float *cleared_maximum(const Operand *out) {
-    if (!out || !out->maximum) return nullptr;
-    device_zero(out->maximum, sizeof(float), STREAM_COMPUTE);
-    return out->maximum;
-}
-
-// The same for a kernel that takes the whole operand; no operand gives one without data.
-inline Operand to_fill(const Operand *out) {
-    cleared_maximum(out);
-    return out ? *out : operand(nullptr);
+// The argument for a kernel that writes these forms of a tensor, whose maximum is set to zero. No tensor gives one
+// without memory.
+inline Tensor to_fill(Tensor *out, unsigned forms = FORM_PLAIN) {
+    if (!out) return {};
+    if (out->maximum) device_zero(out->maximum, sizeof(float), STREAM_COMPUTE);
+    out->ready = forms;
+    return *out;
 }
 
 // The largest magnitude among the bf16 values that a thread has stored.

@@ -31,7 +31,8 @@ void add_column_sums(ColumnSums first, ColumnSums second, ColumnSums third) {
     if (blocks > 0) launch(column_sums_kernel, blocks, dim3(WARP, warps), 0, first, second, third);
 }
 
-static __global__ void sum_partials_kernel(double *total, const double *partials, int count, bool accumulate) {
+template <typename T>
+static __global__ void sum_partials_kernel(double *total, const T *partials, int count, bool accumulate) {
     double sum = 0;
 #pragma unroll 4
     for (int i = threadIdx.x; i < count; i += blockDim.x) sum += partials[i];
@@ -40,5 +41,10 @@ static __global__ void sum_partials_kernel(double *total, const double *partials
 }
 
 void sum_partials(double *total, const double *partials, int count, bool accumulate, Stream stream) {
-    launch_on(stream, sum_partials_kernel, 1, 1024, 0, total, partials, count, accumulate);
+    launch_on(stream, sum_partials_kernel<double>, 1, 1024, 0, total, partials, count, accumulate);
+}
+
+void add_up(double *total, const float *x, int n) {
+    OpScope scope("add_up", 0, (double)n * sizeof(float));
+    launch(sum_partials_kernel<float>, 1, 1024, 0, total, x, n, true);
 }

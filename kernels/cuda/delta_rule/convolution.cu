@@ -138,7 +138,7 @@ static __device__ Floats through_activation(Floats d, const Floats &sum) {
 // Each row hands its gradient back to the rows that it read, so a row is complete three rows later, and a segment
 // runs one turn past its end. `partials` is (segments, qkv width, TAPS), or NULL.
 template <bool NORMALIZED>
-static __device__ void differentiate_strip(const Operand &d_qkvz, float *partials, const bf16 *d_qkv, const bf16 *qkvz,
+static __device__ void differentiate_strip(const Tensor &d_qkvz, float *partials, const bf16 *d_qkv, const bf16 *qkvz,
                                            const float *weight, const int *positions, const Strip &strip,
                                            RowQueue::Slots *slots) {
     int width = delta_qkv_width(strip.shape), stride = delta_qkvz_width(strip.shape);
@@ -147,7 +147,7 @@ static __device__ void differentiate_strip(const Operand &d_qkvz, float *partial
     Window window(weight + strip.column * TAPS, qkvz + strip.column, stride, strip.begin);
     Floats d_weights[TAPS] = {}, d_inputs[TAPS] = {};
     Maximum maximum;
-    bf16 *out = d_qkvz.data + strip.first(stride);
+    bf16 *out = d_qkvz.plain + strip.first(stride);
     auto store_next_row = [&](const Floats &d) { store(out, d, maximum), out += stride; };
 
     auto turn = [&](int first_row, int slot, const int *position) {
@@ -178,7 +178,7 @@ static __device__ void differentiate_strip(const Operand &d_qkvz, float *partial
 
 // `gate_partials` is (2, segments, value heads): for a_log, then for dt_bias.
 static __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS_PER_SM)
-    convolution_backward_kernel(Operand d_qkvz, float *partials, float *gate_partials, DeltaGates gates,
+    convolution_backward_kernel(Tensor d_qkvz, float *partials, float *gate_partials, DeltaGates gates,
                                 const bf16 *d_qkv, const bf16 *qkvz, const float *weight, const int *positions,
                                 DeltaShape shape, int rows, int segment_rows) {
     __shared__ RowQueue::Slots slots[2];
@@ -218,9 +218,8 @@ void convolution_and_gates_forward(floatX *qkv, const DeltaGates *gates, const f
            pack->rows, segments.rows);
 }
 
-void convolution_and_gates_backward(const Operand *d_qkvz, float *d_weight, const DeltaGates *gates,
-                                    const floatX *d_qkv, const floatX *qkvz, const float *weight, DeltaShape shape,
-                                    const PackLayout *pack) {
+void convolution_and_gates_backward(Tensor *d_qkvz, float *d_weight, const DeltaGates *gates, const floatX *d_qkv,
+                                    const floatX *qkvz, const float *weight, DeltaShape shape, const PackLayout *pack) {
     int heads = shape.value_heads, n_weights = delta_qkv_width(shape) * TAPS;
     OpScope scope(
         "convolution_backward", 0,

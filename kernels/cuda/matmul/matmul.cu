@@ -39,7 +39,7 @@ static void set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t a
     CUBLAS_CHECK(cublasLtMatmulDescSetAttribute(operation, attribute, &value, sizeof value));
 }
 
-Product::Product(ProductShape shape, int alignment)
+LibraryProduct::LibraryProduct(ProductShape shape, int alignment)
     : shape(shape),
       alignment(alignment),
       a_layout(layout(input_type(shape), shape.m, shape.k, shape.a_transposed)),
@@ -54,7 +54,7 @@ Product::Product(ProductShape shape, int alignment)
             gpu_properties().multiProcessorCount - sms_left_to_collectives());
 }
 
-std::vector<cublasLtMatmulAlgo_t> Product::suggestions(int most) const {
+std::vector<cublasLtMatmulAlgo_t> LibraryProduct::suggestions(int most) const {
     cublasLtMatmulPreference_t preference;
     CUBLAS_CHECK(cublasLtMatmulPreferenceCreate(&preference));
     auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
@@ -105,7 +105,7 @@ Algorithm settings_of(const cublasLtMatmulAlgo_t &algorithm) {
     return settings;
 }
 
-std::optional<cublasLtMatmulAlgo_t> Product::configure(const Algorithm &settings) const {
+std::optional<cublasLtMatmulAlgo_t> LibraryProduct::configure(const Algorithm &settings) const {
     cublasLtMatmulAlgo_t algorithm;
     CUBLAS_CHECK(cublasLtMatmulAlgoInit(library(), CUBLAS_COMPUTE_32F, CUDA_R_32F, input_type(shape), input_type(shape),
                                         CUDA_R_16BF, CUDA_R_16BF, settings.id, &algorithm));
@@ -123,10 +123,10 @@ std::optional<cublasLtMatmulAlgo_t> Product::configure(const Algorithm &settings
     return algorithm;
 }
 
-void Product::run(floatX *out, const Operand &a, const Operand &b, const cublasLtMatmulAlgo_t &algorithm) const {
+void LibraryProduct::run(floatX *out, const Operand &a, const Operand &b, const cublasLtMatmulAlgo_t &algorithm) const {
     if (shape.inputs != IN_BF16) {
-        set(operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, b.scale);
-        set(operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, a.scale);
+        set(operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, b.scales);
+        set(operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, a.scales);
     }
     float alpha = 1, beta = shape.accumulate;
     CUBLAS_CHECK(cublasLtMatmul(library(), operation, &alpha, b.data, b_layout, a.data, a_layout, &beta, out,
@@ -139,7 +139,7 @@ static auto fields(ProductShape s) {
     return std::tuple(s.m, s.n, s.k, s.a_transposed, s.b_transposed, s.accumulate, s.inputs);
 }
 
-static cublasLtMatmulAlgo_t choose_algorithm(const Product &product) {
+static cublasLtMatmulAlgo_t choose_algorithm(const LibraryProduct &product) {
     bool as_tuned = product.alignment == FULL_ALIGNMENT && sms_left_to_collectives() == 0;
     for (const TunedProducts &table : TUNED_PRODUCTS) {
         if (!as_tuned || !table.applies()) continue;
@@ -153,32 +153,28 @@ static cublasLtMatmulAlgo_t choose_algorithm(const Product &product) {
     return product.suggestions(1)[0];
 }
 
-static void multiply(floatX *out, const Operand *a, const Operand *b, ProductShape shape) {
-    int alignment = alignment_of((size_t)out | (size_t)a->data | (size_t)b->data);
+static void run_in_library(floatX *out, Operand a, Operand b, ProductShape shape) {
+    int alignment = alignment_of((size_t)out | (size_t)a.data | (size_t)b.data);
 
     auto key = std::tuple(fields(shape), alignment, sms_left_to_collectives());
-    static std::map<decltype(key), std::pair<Product, cublasLtMatmulAlgo_t>> plans;
+    static std::map<decltype(key), std::pair<LibraryProduct, cublasLtMatmulAlgo_t>> plans;
     auto plan = plans.find(key);
     if (plan == plans.end()) {
-        Product product(shape, alignment);
+        LibraryProduct product(shape, alignment);
         plan = plans.try_emplace(key, product, choose_algorithm(product)).first;
     }
     const auto &[product, algorithm] = plan->second;
-    product.run(out, *a, *b, algorithm);
+    product.run(out, a, b, algorithm);
 }
 
-void matmul(floatX *out, const Operand *a, bool a_transposed, const Operand *b, bool b_transposed, int m, int n, int k,
-            bool accumulate) {
-    ProductShape shape = {m, n, k, a_transposed, b_transposed, accumulate};
-    const char *name = a_transposed ? "matmul_d_weight" : b_transposed ? "matmul_forward" : "matmul_d_input";
-    OpScope scope = shape.is_narrow() ? OpScope("matmul_narrow", 0, shape.bytes()) : OpScope(name, shape.flops(), 0);
-    multiply(out, a, b, shape);
-}
-
-void matmul_e4m3(floatX *out, const Operand *a, const Operand *b, int m, int n, int k, bool accumulate,
-                 Direction direction) {
-    static const char *const names[] = {"matmul_fp8_forward", "matmul_fp8_d_input", "matmul_fp8_d_weight"};
-    ProductShape shape = {m, n, k, false, true, accumulate, direction == PRODUCT_D_WEIGHT ? IN_E4M3 : IN_E4M3_FAST};
-    OpScope scope(names[direction], shape.flops(), 0);
-    multiply(out, a, b, shape);
+void multiply(floatX *out, Operand a, Operand b, int m, int n, int k, Direction direction, bool accumulate) {
+    static const char *const names[][3] = {{"matmul_forward", "matmul_d_input", "matmul_d_weight"},
+                                           {"matmul_fp8_forward", "matmul_fp8_d_input", "matmul_fp8_d_weight"}};
+    ProductShape shape = {m, n, k, direction == PRODUCT_D_WEIGHT, direction == PRODUCT_FORWARD, accumulate};
+    if (a.format == FORMAT_E4M3) {
+        shape = {m, n, k, false, true, accumulate, direction == PRODUCT_D_WEIGHT ? IN_E4M3 : IN_E4M3_FAST};
+    }
+    OpScope scope = shape.is_narrow() ? OpScope("matmul_narrow", 0, shape.bytes())
+                                      : OpScope(names[a.format][direction], shape.flops(), 0);
+    run_in_library(out, a, b, shape);
 }

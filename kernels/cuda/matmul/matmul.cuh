@@ -10,7 +10,7 @@
 
 enum Inputs { IN_BF16, IN_E4M3, IN_E4M3_FAST };  // the last accumulates in less than fp32
 
-struct ProductShape {  // as matmul() takes it
+struct ProductShape {  // a transposed operand is stored the other way round
     int m, n, k;
     bool a_transposed, b_transposed, accumulate;
     Inputs inputs = IN_BF16;
@@ -27,9 +27,9 @@ struct Algorithm {
     int id, tile, stages, cluster, custom_option, swizzle, inner_shape, splits;
 };
 
-struct Product {
+struct LibraryProduct {
     // `alignment` is that of the three pointers, in bytes and at most 16.
-    Product(ProductShape shape, int alignment);
+    LibraryProduct(ProductShape shape, int alignment);
 
     std::vector<cublasLtMatmulAlgo_t> suggestions(int most) const;  // the heuristic's, best first
     std::optional<cublasLtMatmulAlgo_t> configure(

@@ -1,0 +1,33 @@
+#include "kernels/product.h"
+
+// The addend is written first, and the large product adds to it as it stores: that saves a pass over the result.
+void matmul(const Product *product) {
+    const Product *p = product;
+    const Result *result = &p->result;
+    floatX *out = result->product->plain;
+    bool adds = result->kind == EPILOGUE_ADD;
+    if (p->addend.k > 0) {
+        multiply(out, plain_operand(p->addend.a), plain_operand(p->addend.b), p->m, p->n, p->addend.k, p->direction,
+                 adds);
+    }
+    multiply(out, p->a, p->b, p->m, p->n, p->k, p->direction, adds || p->addend.k > 0);
+    result->product->ready = FORM_PLAIN;
+    if (result->kind == EPILOGUE_SWIGLU) swiglu_forward(result->out, result->product);
+    if (result->kind == EPILOGUE_D_SWIGLU) swiglu_backward(result->out, result->product, out, result->in);
+}
+
+void prepare(Tensor *x, unsigned forms) {
+    const unsigned missing = forms & ~x->ready & ~FORM_PLAIN;
+    if (!missing) return;
+    uint8_t *by_rows = missing & FORM_BY_ROWS ? x->by_rows.data : NULL;
+    uint8_t *by_columns = missing & FORM_BY_COLUMNS ? x->by_columns.data : NULL;
+    if (x->ready & FORM_PLAIN) {
+        // Both copies have one scale, in one place.
+        cast_e4m3(by_rows, by_columns, x->by_columns.scales, x->plain, x->maximum, x->rows, x->columns);
+    } else if (x->ready & FORM_BY_ROWS) {
+        transpose_bytes(by_columns, x->by_rows.data, x->rows, x->columns);  // a weight, which arrives cast
+    } else {
+        fail_run("a product reads a tensor that no op has written. This is a bug in train_qwen.");
+    }
+    x->ready |= missing;
+}

@@ -1,0 +1,60 @@
+// A matrix product, with what is done to its result. Only linear.c builds one; the model's blocks name a Result.
+#pragma once
+
+#include "kernels/kernels.h"
+
+BEGIN_C_LINKAGE
+
+typedef enum {
+    EPILOGUE_STORE,
+    EPILOGUE_ADD,
+    EPILOGUE_SWIGLU,    // the product is gate and up: see swiglu_forward()
+    EPILOGUE_D_SWIGLU,  // the product is the gradient of SwiGLU's output: see swiglu_backward()
+} Epilogue;
+
+typedef struct {
+    Epilogue kind;
+    Tensor *product;  // its plain form receives the product, rounded to floatX
+    Tensor *out;
+    const Tensor *in;
+} Result;
+
+static inline Result result_of(Epilogue kind, Tensor *product, Tensor *out, const Tensor *in) {
+    Result made = {kind, product, out, in};
+    return made;
+}
+
+static inline Result store_into(Tensor *out) { return result_of(EPILOGUE_STORE, out, NULL, NULL); }
+static inline Result add_into(Tensor *out) { return result_of(EPILOGUE_ADD, out, NULL, NULL); }
+
+// `hidden` may be NULL.
+static inline Result swiglu_into(Tensor *hidden, Tensor *gate_up) {
+    return result_of(EPILOGUE_SWIGLU, gate_up, hidden, NULL);
+}
+
+// `hidden_again` holds the product first, and SwiGLU's output afterwards.
+static inline Result d_swiglu_into(Tensor *d_gate_up, Tensor *hidden_again, const Tensor *gate_up) {
+    return result_of(EPILOGUE_D_SWIGLU, hidden_again, d_gate_up, gate_up);
+}
+
+// A second, narrow product in floatX, with the first one's m, n and direction: LoRA's term. There is none if k is 0.
+typedef struct {
+    floatX *a, *b;
+    int k;
+} Addend;
+
+// result = epilogue(a b + addend). multiply() describes the operands.
+typedef struct {
+    Operand a, b;
+    int m, n, k;
+    Direction direction;
+    Addend addend;
+    Result result;
+} Product;
+
+void matmul(const Product *product);
+
+// Casts x into those of `forms` that are not current.
+void prepare(Tensor *x, unsigned forms);
+
+END_C_LINKAGE

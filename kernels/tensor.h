@@ -1,0 +1,57 @@
+// A matrix, and the forms in which products read it.
+//
+// Ops write floatX. A product in 8 bits reads a cast copy instead, and needs it contiguous along the sum. So one matrix
+// can have three forms at once: plain, cast by rows, and cast by columns (which is stored transposed).
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "kernels/numbers.h"
+
+typedef enum {
+    FORMAT_FLOATX,
+    FORMAT_E4M3,         // FP8 bytes, with one scale for all
+    FORMAT_E4M3_BLOCKS,  // a scale for every E4M3_BLOCK columns. Only for keeping: no product reads it
+} Format;
+
+// One form of a matrix, ready for one product. A value is its byte's times its scale.
+typedef struct {
+    Format format;
+    void *data;
+    float *scales;
+} Operand;
+
+enum { FORM_PLAIN = 1, FORM_BY_ROWS = 2, FORM_BY_COLUMNS = 4 };
+
+// An activation, a gradient or a weight. A form that it never takes has no memory.
+//
+// The op that writes `plain` also stores in *maximum, unless that is NULL, the largest magnitude_bits() of the rounded
+// values: a cast to FP8 needs it. Where two ops fill one tensor, the second one only raises it.
+typedef struct {
+    int rows, columns;
+    floatX *plain;
+    float *maximum;
+    Operand by_rows;     // (rows, columns) for sums along a row
+    Operand by_columns;  // (columns, rows) for sums down a column
+    unsigned ready;      // the forms that are current. Each op that writes the tensor sets it anew
+} Tensor;
+
+static inline Operand operand_in(Format format, void *data, float *scales) {
+    Operand made = {format, data, scales};
+    return made;
+}
+
+static inline Operand plain_operand(floatX *data) { return operand_in(FORMAT_FLOATX, data, NULL); }
+
+static inline Tensor plain_tensor(floatX *plain, int rows, int columns) {
+    Tensor made = {rows, columns, plain, NULL, plain_operand(NULL), plain_operand(NULL), FORM_PLAIN};
+    return made;
+}
+
+HOST_DEVICE size_t elements_of(const Tensor *x) { return (size_t)x->rows * x->columns; }
+
+// The forms that an op which can cast its own result writes: the copies, if the tensor has one by columns.
+static inline unsigned forms_to_cast(const Tensor *x, unsigned copies) {
+    return x->by_columns.data ? copies : (unsigned)FORM_PLAIN;
+}

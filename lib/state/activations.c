@@ -1,0 +1,90 @@
+#include "lib/state/activations.h"
+
+void activations_begin_common(ActivationTable *table, Arena *arena, int max_rows, Format format, bool trains) {
+    *table = (ActivationTable){arena, NULL, max_rows, KEEP_INPUT, format, .trains = trains};
+}
+
+void activations_begin_layer(ActivationTable *table, const ActivationTable *common, Keep keep) {
+    *table = (ActivationTable){common->arena, common, common->max_rows, keep, common->format, .trains = common->trains};
+}
+
+// A buffer that is live at some time when `wanted` is, and has some of its bytes; or NULL.
+static const Pooled *first_clash(const ActivationTable *table, const Pooled *wanted) {
+    for (; table; table = table->common) {
+        for (const Pooled *other = table->pooled; other < table->pooled + table->n_pooled; other++) {
+            bool overlaps =
+                other->offset < wanted->offset + wanted->bytes && wanted->offset < other->offset + other->bytes;
+            if (overlaps && (other->life & wanted->life)) return other;
+        }
+    }
+    return NULL;
+}
+
+// Memory of its own if the layer keeps it, else the lowest free place in the pool.
+static void *take(ActivationTable *table, Pooled wanted, Keep kept_from) {
+    if (!wanted.life || !wanted.bytes) return NULL;
+    if (table->keep >= kept_from) return arena_take(table->arena, PART_KEPT, wanted.bytes);
+    if (table->n_pooled == MAX_BUFFERS) fail_run("a table has too many buffers. This is a bug in train_qwen.");
+    wanted.bytes = ROUND_UP(wanted.bytes, ARENA_ALIGNMENT);
+    for (const Pooled *other; (other = first_clash(table, &wanted));) wanted.offset = other->offset + other->bytes;
+    table->pooled[table->n_pooled++] = wanted;
+    return arena_take_at(table->arena, PART_SCRATCH, wanted.offset, wanted.bytes);
+}
+
+static void *take_form(ActivationTable *table, Tensor *tensor, unsigned form, Phases life, Keep kept_from) {
+    const size_t bytes = elements_of(tensor) * (form == FORM_PLAIN ? table->arena->floatx_bytes : 1);
+    return take(table, (Pooled){0, bytes, life, tensor, form}, kept_from);
+}
+
+static void add_copies(ActivationTable *table, const TensorRow *row) {
+    Tensor *tensor = row->tensor;
+    // The maximum outlasts the layer's forward pass, so that a backward op can cast by it at once.
+    tensor->maximum = arena_take_floats(table->arena, PART_SMALL, 1);
+    float *scale = arena_take_floats(table->arena, PART_SMALL, 1);
+    void *by_rows = take_form(table, tensor, FORM_BY_ROWS, row->by_rows, NEVER_KEPT);
+    void *by_columns = take_form(table, tensor, FORM_BY_COLUMNS, table->trains ? row->by_columns : 0, NEVER_KEPT);
+    tensor->by_rows = operand_in(table->format, by_rows, scale);
+    tensor->by_columns = operand_in(table->format, by_columns, scale);
+}
+
+void activations_add_tensors(ActivationTable *table, const TensorRow *rows, int count) {
+    for (const TensorRow *row = rows; row < rows + count; row++) {
+        if (table->n_tensors == MAX_BUFFERS) fail_run("a table has too many tensors. This is a bug in train_qwen.");
+        Tensor *tensor = table->tensors[table->n_tensors++] = row->tensor;
+        *tensor = (Tensor){.rows = table->max_rows, .columns = row->columns};
+        tensor->plain = take_form(table, tensor, FORM_PLAIN, row->plain, row->kept_from);
+        if (table->format != FORMAT_FLOATX && (row->by_rows || row->by_columns)) add_copies(table, row);
+    }
+}
+
+void activations_add_buffers(ActivationTable *table, const BufferRow *rows, int count) {
+    for (const BufferRow *row = rows; row < rows + count; row++) {
+        void *memory = take(table, (Pooled){.bytes = row->bytes, .life = row->life}, row->kept_from);
+        memcpy(row->address, &memory, sizeof memory);  // the pointer may have any type
+    }
+}
+
+void activations_add_rounded(ActivationTable *table, Tensor *tensor, Format format, Phases life, Keep kept_from) {
+    const size_t n_scales = (size_t)table->max_rows * 2 * CEIL_DIV(tensor->columns / 2, E4M3_BLOCK);
+    void *bytes = take_form(table, tensor, FORM_BY_ROWS, life, kept_from);
+    float *scales = take(table, (Pooled){.bytes = n_scales * sizeof(float), .life = life}, kept_from);
+    tensor->by_rows = operand_in(format, bytes, scales);
+}
+
+static void forget(Tensor *tensor, unsigned form) {
+    tensor->ready &= ~form;
+    if (form == FORM_PLAIN) device_forget(tensor->plain, elements_of(tensor) * sizeof(floatX));
+    if (form == FORM_BY_ROWS) device_forget(tensor->by_rows.data, elements_of(tensor));
+    if (form == FORM_BY_COLUMNS) device_forget(tensor->by_columns.data, elements_of(tensor));
+}
+
+void activations_enter(const ActivationTable *table, Phases phase, int rows) {
+    const Phases before = phase == IN_HEAD ? 0 : phase >> 1;
+    for (; table; table = table->common) {
+        for (int t = 0; t < table->n_tensors; t++) table->tensors[t]->rows = rows;
+        for (const Pooled *buffer = table->pooled; buffer < table->pooled + table->n_pooled; buffer++) {
+            bool begins = (buffer->life & phase) && !(buffer->life & before) && buffer->life != ALWAYS;
+            if (begins && buffer->tensor) forget(buffer->tensor, buffer->form);
+        }
+    }
+}

@@ -1,0 +1,88 @@
+// Gives memory to a table of activations, by their lifetimes.
+//
+// What a layer keeps for its backward pass has memory of its own. All else lies in one pool, where two buffers share
+// bytes if their lives never meet. The model has one table of what all layers use, and each layer has its own.
+#pragma once
+
+#include "kernels/kernels.h"
+#include "lib/state/arena.h"
+
+BEGIN_C_LINKAGE
+
+// A layer's four phases follow one another in this order. The head has a phase to itself.
+typedef int Phases;
+enum {
+    IN_MIXER = 1,
+    IN_MLP = 2,
+    IN_MLP_BACKWARD = 4,
+    IN_MIXER_BACKWARD = 8,
+    IN_HEAD = 16,
+    IN_FORWARD = IN_MIXER | IN_MLP,
+    IN_BACKWARD = IN_MLP_BACKWARD | IN_MIXER_BACKWARD,
+    IN_BOTH_MIXER = IN_MIXER | IN_MIXER_BACKWARD,
+    IN_BOTH_MLP = IN_MLP | IN_MLP_BACKWARD,
+    IN_LAYER = IN_FORWARD | IN_BACKWARD,
+    ALWAYS = IN_LAYER | IN_HEAD,  // and from one layer to the next
+};
+
+// How much a layer keeps. Each level keeps what the one before does, and more. The rest is computed again.
+typedef enum {
+    KEEP_INPUT,     // the residual at the layer's start
+    KEEP_MIXER,     // the outputs of the mixer's products, and attention's
+    KEEP_PRODUCTS,  // the MLP's gate and up
+    KEEP_ALL,       // the outputs of the convolution, the delta rule and RoPE
+    NEVER_KEPT,
+} Keep;
+
+// A tensor with a row for each of the pack's, and the lifetime of each of its forms: 0 if it never takes that form.
+typedef struct {
+    Tensor *tensor;
+    int columns;
+    Phases plain, by_rows, by_columns;
+    Keep kept_from;
+} TensorRow;
+
+// Any other buffer.
+typedef struct {
+    void **address;
+    size_t bytes;
+    Phases life;
+    Keep kept_from;
+} BufferRow;
+
+#define MAX_BUFFERS 64
+
+typedef struct {
+    size_t offset, bytes;  // in the pool
+    Phases life;
+    Tensor *tensor;  // of which it is a form, or NULL
+    unsigned form;
+} Pooled;
+
+typedef struct ActivationTable {
+    Arena *arena;                          // while it is being filled
+    const struct ActivationTable *common;  // the model's, whose buffers a layer's must avoid; NULL for that one
+    int max_rows;
+    Keep keep;
+    Format format;  // of the products. In floatX no tensor has copies
+    bool trains;    // the products' weights. If not, no tensor has a copy by columns
+
+    Tensor *tensors[MAX_BUFFERS];
+    Pooled pooled[MAX_BUFFERS];
+    int n_tensors, n_pooled;
+} ActivationTable;
+
+void activations_begin_common(ActivationTable *table, Arena *arena, int max_rows, Format format, bool trains);
+void activations_begin_layer(ActivationTable *table, const ActivationTable *common, Keep keep);
+
+void activations_add_tensors(ActivationTable *table, const TensorRow *rows, int count);
+void activations_add_buffers(ActivationTable *table, const BufferRow *rows, int count);
+
+// Gives a tensor a small copy in `format`, which its writer makes for the backward pass: see swiglu_forward().
+void activations_add_rounded(ActivationTable *table, Tensor *tensor, Format format, Phases life, Keep kept_from);
+
+// Starts a phase for a pack of `rows` rows, in a table and in its common one. Forms whose life begins are not ready,
+// and the CPU fills them with NaN: so a wrong lifetime in a table fails the tests.
+void activations_enter(const ActivationTable *table, Phases phase, int rows);
+
+END_C_LINKAGE

@@ -1,0 +1,51 @@
+// The model's view of its parameters: units that come and go, and their matrices as linear layers. LoRA's adapters
+// are a second table, whose units travel with the model's, so the model's code is the same with and without them.
+#pragma once
+
+#include "lib/state/adapters.h"
+#include "lib/state/fsdp.h"
+
+BEGIN_C_LINKAGE
+
+typedef struct {
+    ParameterTable table;
+    Adapters adapters;
+    Fsdp of_model, of_adapters;
+    Fsdp *trained;  // one of those two
+
+    // Scratch that all linear layers share. The table of activations gives it memory.
+    void *by_columns;      // a weight's copy in 8 bits, for the gradient of its input
+    void *block_diagonal;  // see Adapter
+} Weights;
+
+// Once the table is whole: either its parameters train, or the adapters alone.
+void weights_choose_trained(Weights *weights, const LoraOptions *lora, uint32_t seed);
+static inline bool weights_are_frozen(const Weights *weights) { return weights->trained != &weights->of_model; }
+
+// As for fsdp_lay_out() and fsdp_start().
+void weights_lay_out(Weights *weights, Arena *arena, Topology topology, bool accumulates);
+void weights_start(Weights *weights);
+
+// A unit while it is whole on this rank. Gradients are NULL unless they were asked for and something trains.
+typedef struct {
+    int index;
+    UnitWeights weights;
+    floatX *gradient;
+    floatX *adapters, *adapter_gradient;
+} Unit;
+
+void unit_prefetch(Weights *weights, int unit);  // starts its gather, if its slot is free
+Unit unit_acquire(Weights *weights, int unit, bool with_gradient);
+void unit_release(Weights *weights, const Unit *unit);  // and sends its gradient off, which must be written whole
+
+// The table's matrices [first, first + count), stacked. The caller adds the adapter's `hidden` and `d_hidden`.
+Linear unit_linear(const Weights *weights, const Unit *unit, int first, int count);
+
+typedef struct {
+    const float *weight;
+    float *gradient;  // NULL if it is frozen
+} Vector;
+
+Vector weights_vector(const Weights *weights, int parameter);
+
+END_C_LINKAGE
