@@ -18,9 +18,9 @@ from pathlib import Path
 import children
 import step_size
 from chatdata import cli
-from chatdata.containers import SUFFIXES, suffix_of
 from chatdata.download import NOT_NEEDED
 from chatdata.errors import InputError, RunError, exit_status, printable
+from chatdata.folders import SUFFIXES, suffix_of
 from chatdata.hub import snapshot
 from run_log import read_flags
 from trackers import TRACKERS

@@ -14,7 +14,7 @@
 #include "lib/base/json.h"
 
 #define SHARD_MAGIC "QWENSHRD"
-#define SHARD_VERSION 1
+#define NEWEST_SHARD_VERSION 2
 #define TOKENIZE_AGAIN "Run scripts/tokenize.sh again."
 
 _Static_assert(sizeof(TokenShardHeader) == 64, "the header's fields lie as in the file");
@@ -27,9 +27,9 @@ static void check_header(const TokenShardHeader *header, const File *file) {
         fail_input("%s: not a token shard: it does not start with " SHARD_MAGIC ". scripts/tokenize.sh makes them.",
                    file->path);
     }
-    if (header->version != SHARD_VERSION) {
-        fail_input("%s: expected a token shard of version %d, found version %u. " TOKENIZE_AGAIN, file->path,
-                   SHARD_VERSION, header->version);
+    if (header->version < 1 || header->version > NEWEST_SHARD_VERSION) {
+        fail_input("%s: expected a token shard of version 1 to %d, found version %u. " TOKENIZE_AGAIN, file->path,
+                   NEWEST_SHARD_VERSION, header->version);
     }
     if (header->header_checksum != crc32_update(0, header, offsetof(TokenShardHeader, header_checksum))) {
         fail_input("%s: the header is damaged: its checksum does not match. " TOKENIZE_AGAIN, file->path);
@@ -40,7 +40,8 @@ static void check_header(const TokenShardHeader *header, const File *file) {
                    file->path, with_commas(header->n_examples).text, with_commas(header->n_tokens).text,
                    header->index_in_set, header->set_size);
     }
-    uint64_t bytes = sizeof *header + (header->n_tokens + header->n_examples) * sizeof(uint32_t);
+    uint64_t bytes =
+        sizeof *header + (header->n_tokens + header->n_examples) * sizeof(uint32_t) + header->rendering_bytes;
     if (bytes != file->bytes) {
         fail_input("%s: expected %s bytes, found %s. " TOKENIZE_AGAIN, file->path, with_commas(bytes).text,
                    with_commas(file->bytes).text);
@@ -61,6 +62,11 @@ static TokenShard map_shard(const char *folder, const char *name) {
     file_close(&file);
     shard.tokens = (const uint32_t *)(shard.header + 1);
     shard.lengths = shard.tokens + shard.header->n_tokens;
+    shard.rendering = (const char *)(shard.lengths + shard.header->n_examples);
+    if (crc32_update(0, shard.rendering, shard.header->rendering_bytes) != shard.header->rendering_checksum) {
+        fail_input("%s: the file is damaged: the checksum of its rendering does not match. " TOKENIZE_AGAIN,
+                   shard.path);
+    }
     return shard;
 }
 
@@ -206,7 +212,8 @@ void dataset_close(Dataset *data) {
 // Checking the tokens, and that they belong to the model
 
 static void verify_shard(const TokenShard *shard, int vocabulary) {
-    if (crc32_update(0, shard->tokens, shard->bytes - sizeof *shard->header) != shard->header->body_checksum) {
+    size_t body_bytes = shard->rendering - (const char *)shard->tokens;
+    if (crc32_update(0, shard->tokens, body_bytes) != shard->header->body_checksum) {
         fail_input("%s: the file is damaged: its checksum does not match. " TOKENIZE_AGAIN, shard->path);
     }
     const uint32_t *token = shard->tokens;

@@ -17,7 +17,7 @@ typedef struct {
     uint32_t version, set_id, index_in_set, set_size;
     uint64_t n_examples, n_tokens;
     uint32_t tokenizer_hash, template_hash, body_checksum;
-    uint32_t zeros[2];
+    uint32_t rendering_bytes, rendering_checksum;  // zeros in version 1
     uint32_t header_checksum;
 } TokenShardHeader;
 
@@ -25,6 +25,7 @@ typedef struct {
     char *path;
     const TokenShardHeader *header;  // the start of the mapped file
     const uint32_t *tokens, *lengths;
+    const char *rendering;  // (rendering_bytes) JSON that says how the examples were made; lib/hf/serving.c reads it
     size_t bytes;
 } TokenShard;
 

@@ -15,11 +15,13 @@ from chatdata.errors import InputError
 class Checkpoint:
     folder: Path
     vocab_size: int
+    max_positions: int | None
     tokenizer: Tokenizer | None
     tokenizer_hash: int
     named_tokens: dict[str, str]  # `eos_token`, `bos_token` and the like, which templates may use
     template: str | None
     template_source: Path
+    template_is_given: bool  # with --template
 
 
 def read_text(path: Path) -> str:
@@ -93,7 +95,11 @@ def read_checkpoint(folder: Path, template_file: Path | None) -> Checkpoint:
         if key.endswith("_token") and isinstance(value, str | dict)
     }
     template = (read_text(template_file), template_file) if template_file else find_template(folder)
-    return Checkpoint(folder, vocab_size, tokenizer, tokenizer_hash, named_tokens, *template)
+    positions = config.get("text_config", config).get("max_position_embeddings")
+    positions = positions if isinstance(positions, int) else None
+    return Checkpoint(
+        folder, vocab_size, positions, tokenizer, tokenizer_hash, named_tokens, *template, bool(template_file)
+    )
 
 
 def load_checkpoint(folder: Path, template_file: Path | None = None) -> Checkpoint:

@@ -1,45 +1,27 @@
 """The command line of scripts/tokenize.sh."""
 
 import argparse
-import difflib
+import contextlib
 import io
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
 
 from chatdata.checkpoint import load_checkpoint
-from chatdata.containers import find_files
-from chatdata.encoder import Encoder, Options
+from chatdata.containers import ReadOptions
+from chatdata.encoder import Encoder
 from chatdata.errors import InputError, exit_status
+from chatdata.flags import Parser as Parser
+from chatdata.flags import at_least as at_least
+from chatdata.folders import find_files
 from chatdata.forms import COLUMN_NAMES, Columns
-from chatdata.messages import fold
+from chatdata.mix import Source
+from chatdata.options import Options
 from chatdata.pipeline import Job, run
+from chatdata.values import fold
 
 MAX_DEFAULT_WORKERS = 32  # past this, the process that reads and writes is the limit
-
-
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}. See --help.")
-
-    def check_flags(self, arguments: list[str]) -> None:
-        known = list(self._option_string_actions)
-        for argument in arguments[: arguments.index("--")] if "--" in arguments else arguments:
-            flag = argument.partition("=")[0]
-            if flag.startswith("--") and flag not in known:
-                nearest = difflib.get_close_matches(flag, known, n=1, cutoff=0)[0]
-                raise InputError(f"unknown flag {flag}. Did you mean {nearest}?")
-
-
-def at_least(least: int) -> Callable[[str], int]:
-    def whole_number(text: str) -> int:
-        if int(text) < least:
-            raise argparse.ArgumentTypeError(f"expected at least {least}, found {text}")
-        return int(text)
-
-    return whole_number
+MAX_WEIGHT = 10_000
 
 
 def share(text: str) -> float:
@@ -63,6 +45,14 @@ def column(text: str) -> tuple[str, str]:
     return fold(theirs), fold(ours)
 
 
+def source_weight(text: str) -> tuple[str, float]:
+    source, _, number = text.rpartition("=")
+    with contextlib.suppress(ValueError):
+        if source and 0 <= float(number) <= MAX_WEIGHT:
+            return source, float(number)
+    raise argparse.ArgumentTypeError(f"expected SOURCE=X with an X from 0 to {MAX_WEIGHT:,}, found {text}")
+
+
 def make_parser() -> Parser:
     parser = Parser(
         prog="scripts/tokenize.sh",
@@ -71,7 +61,12 @@ def make_parser() -> Parser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("files", nargs="*", metavar="FILE", help="JSONL, JSON, parquet, CSV or TSV, perhaps gzipped; a folder; a glob")
+    add(
+        "files",
+        nargs="*",
+        metavar="FILE",
+        help="JSONL, JSON, parquet, Arrow, CSV, TSV or text; .gz, .zst; a folder; a glob",
+    )
     add("--model", type=Path, required=True, metavar="DIR", help="the checkpoint whose tokenizer and template to use")
     add(
         "--out",
@@ -90,15 +85,28 @@ def make_parser() -> Parser:
         metavar="X",
         help="hold out this share of the training rows (default: 0)",
     )
-    add("--seed", type=int, default=42, metavar="N", help="chooses the rows held out (default: %(default)s)")
+    add(
+        "--weight",
+        type=source_weight,
+        action="append",
+        default=[],
+        metavar="SOURCE=X",
+        help="repeats or samples a FILE or the --dataset, such as a.jsonl=3 or b.jsonl=0.25 (default: 1)",
+    )
+    add(
+        "--seed", type=int, default=42, metavar="N", help="chooses the rows held out and sampled (default: %(default)s)"
+    )
     add("--dataset", metavar="NAME", help="a data set on the Hugging Face hub, or a local copy of one")
     add("--subset", metavar="NAME", help="its subset, if it has several")
     add("--split", metavar="NAME", help="its split to train on (default: train)")
     add("--val-split", metavar="NAME", help="its split to validate on")
     add("--revision", help="its commit, tag or branch (default: main)")
     add("--column", type=column, action="append", default=[], metavar="NAME=COLUMN", help="such as prompt=query")
+    add("--ignore-column", type=fold, action="append", default=[], metavar="COLUMN", help="such as label or context")
+    add("--quotes", choices=["auto", "on", "off"], default="auto", help="whether they enclose cells of CSV and TSV")
     add("--encoding", type=encoding, metavar="NAME", help="of text files that are not UTF-8, UTF-16 or UTF-32")
     add("--rendered-text", action="store_true", help="`text` rows hold rendered chats: their control tokens count")
+    add("--keep-written-calls", action="store_true", help="tool calls that answers spell out as text stay that text")
     add("--skip-bad-rows", action="store_true", help="count bad rows by reason, instead of stopping at the first")
 
     add = parser.add_argument_group("template and loss").add_argument
@@ -106,9 +114,20 @@ def make_parser() -> Parser:
     add("--thinking", choices=["auto", "on", "off"], default="auto", help="default: auto, on for chats with reasoning")
     add("--effort", metavar="LEVEL", help="the template's reasoning_effort (default: the template's)")
     add("--earlier-reasoning", choices=["keep", "drop"], help="before the last question (default: the template's)")
+    add(
+        "--earlier-answers",
+        choices=["apart", "together"],
+        default="apart",
+        help="where the template rewrites them: in examples of their own (default), or as rewritten",
+    )
     add("--loss", choices=["answers", "last", "all"], default="answers", help="which tokens (default: %(default)s)")
     add("--max-tokens", type=at_least(2), default=8192, metavar="N", help="the longest example (default: %(default)s)")
-    add("--overflow", choices=["turns", "cut", "drop"], default="turns", help="default: a longer row loses last turns")
+    add(
+        "--overflow",
+        choices=["turns", "cut", "drop"],
+        default="turns",
+        help="default: a longer chat loses its last turns, and a document is split",
+    )
 
     add = parser.add_argument_group("output").add_argument
     add("--show", type=at_least(0), default=0, metavar="N", help="print N examples with their targets marked")
@@ -119,20 +138,42 @@ def make_parser() -> Parser:
     return parser
 
 
-def input_files(flags: argparse.Namespace) -> dict[str, list[Path]]:
-    files = {"train": find_files(flags.files), "val": find_files(flags.val)}
-    if flags.dataset:
-        from chatdata.hub import dataset_files  # slow to import
+def find_sources(flags: argparse.Namespace, passed_over: list[Path]) -> list[Source]:
+    """Those to train on, then those to validate on."""
+    sources = []
+    for split, names, theirs in (("train", flags.files, flags.split or "train"), ("val", flags.val, flags.val_split)):
+        sources += [Source(name, split, find_files(name, passed_over)) for name in names]
+        if flags.dataset and theirs:
+            from chatdata.hub import dataset_files  # slow to import
 
-        for ours, theirs in (("train", flags.split or "train"), ("val", flags.val_split)):
-            if theirs:
-                files[ours] += dataset_files(flags.dataset, flags.subset, theirs, flags.revision)
-    elif flags.subset or flags.split or flags.val_split or flags.revision:
+            files = dataset_files(flags.dataset, flags.subset, theirs, flags.revision, passed_over)
+            sources.append(Source(flags.dataset, split, files))
+    if not flags.dataset and (flags.subset or flags.split or flags.val_split or flags.revision):
         raise InputError("--subset, --split, --val-split and --revision need --dataset")
-    if not files["train"]:
+    if not flags.files and not flags.dataset:
         raise InputError("expected a FILE to tokenize, or --dataset NAME. See --help.")
-    if flags.dump and flags.dump.resolve() in {path.resolve() for paths in files.values() for path in paths}:
+    if flags.dump and flags.dump.resolve() in {path.resolve() for source in sources for path in source.files}:
         raise InputError(f"--dump {flags.dump}: this is also an input file, and would be overwritten")
+    set_weights([source for source in sources if source.split == "train"], flags.weight)
+    return sources
+
+
+def set_weights(sources: list[Source], weights: list[tuple[str, float]]) -> None:
+    paths = [os.path.realpath(name) for name, _ in weights]
+    for (name, weight), path in zip(weights, paths, strict=True):
+        named = [source for source in sources if os.path.realpath(source.name) == path]
+        if not named:
+            raise InputError(f"--weight {name}: expected one of the sources: {', '.join(s.name for s in sources)}")
+        if paths.count(path) > 1:
+            raise InputError(f"--weight {name}: given twice")
+        for source in named:
+            source.weight = weight
+
+
+def input_files(flags: argparse.Namespace) -> dict[str, list[Path]]:
+    files: dict[str, list[Path]] = {"train": [], "val": []}
+    for source in find_sources(flags, []):
+        files[source.split] += source.files
     return files
 
 
@@ -147,16 +188,20 @@ def tokenize(arguments: list[str]) -> None:
         thinking=flags.thinking,
         effort=flags.effort,
         earlier_reasoning=flags.earlier_reasoning,
+        earlier_answers=flags.earlier_answers,
         rendered_text=flags.rendered_text,
-        columns=Columns(dict(flags.column)),
+        keep_written_calls=flags.keep_written_calls,
+        columns=Columns(dict(flags.column), frozenset(flags.ignore_column)),
     )
+    passed_over: list[Path] = []
     job = Job(
         encoder=Encoder(load_checkpoint(flags.model, flags.template), options),
-        files=input_files(flags),
+        sources=find_sources(flags, passed_over),
+        passed_over=passed_over,
         out=flags.out,
         dump=flags.dump,
         show=flags.show,
-        encoding=flags.encoding,
+        reading=ReadOptions(options.columns, flags.encoding, flags.quotes),
         skip_bad_rows=flags.skip_bad_rows,
         val_share=flags.val_share,
         seed=flags.seed,

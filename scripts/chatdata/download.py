@@ -1,11 +1,11 @@
 """Downloads a model's safetensors weights, config and tokenizer from the Hugging Face hub into a folder."""
 
-import argparse
 import shutil
 import sys
 from pathlib import Path
 
-from chatdata.errors import InputError, RunError, exit_status
+from chatdata.errors import InputError, RunError, exit_status, printable
+from chatdata.flags import Parser
 from chatdata.hub import offline, snapshot
 
 SUBFOLDERS = "*/*"  # such as onnx/ and original/: a checkpoint is its top level
@@ -30,19 +30,19 @@ def download(name: str, folder: Path, revision: str | None, weights: bool) -> No
         raise RunError(f"{name}: no config.json arrived in {folder}: the hub cannot be reached, or this is no model")
     if weights and not any(folder.glob("*.safetensors")):
         raise InputError(f"{name}: expected *.safetensors weights in {folder}, found none")
-    print(f"{name} is in {folder}")
+    print(printable(f"{name} is in {folder}"))
 
 
-def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="scripts/download.sh", description=__doc__, allow_abbrev=False)
+def run(arguments: list[str]) -> None:
+    parser = Parser(prog="scripts/download.sh", description=__doc__, allow_abbrev=False)
     parser.add_argument("name", metavar="NAME", help="such as Qwen/Qwen3.8-27B")
     parser.add_argument("folder", metavar="DIR", nargs="?", type=Path, help="default: models/ and NAME's last part")
     parser.add_argument("--revision", help="a commit, tag or branch (default: main)")
     parser.add_argument("--no-weights", action="store_true", help="enough to tokenize, --plan and --bench")
     flags = parser.parse_intermixed_args(arguments)
     folder = flags.folder or Path("models") / Path(flags.name).name
-    return exit_status(lambda: download(flags.name, folder, flags.revision, not flags.no_weights))
+    download(flags.name, folder, flags.revision, not flags.no_weights)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(exit_status(lambda: run(sys.argv[1:])))

@@ -1,159 +1,278 @@
-"""Recognises a row's form by its columns, and reduces it to a chat, a text or ready-made ids."""
+"""Recognises a row's form by its columns, and reduces it to a chat, a text or ready-made ids.
 
-from collections.abc import Iterable
+Each form is a function that takes the columns it uses out of the row. Those left over are reported.
+"""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+from chatdata.chatgpt import chatgpt_turns
+from chatdata.conversation import Chat, Ids, Message, Text
 from chatdata.errors import BadRow, brief
-from chatdata.messages import (
-    Message,
-    fields_of,
-    first_of,
-    fold,
-    list_of,
-    parse_message,
-    parse_messages,
-    parse_tools,
-    text_of,
-    wrong_type,
-)
-from chatdata.shards import NO_LOSS
+from chatdata.id_rows import ID_COLUMNS, read_id_pair, read_ids
+from chatdata.messages import is_turn, parse_turn, parse_turns, system_text
+from chatdata.notes import Findings, Note
+from chatdata.tools import as_json_schema, parse_calls, parse_tools
+from chatdata.values import as_text, fields_of, fold, list_of, take, text_of, truth_of, unpacked, wrong_type
 
-CHAT_EXTRAS = ("system", "tools", "functions")
-PAIR_EXTRAS = (*CHAT_EXTRAS, "history", "reasoning")
-# The columns that make a form, and those that it may have as well. The first form that fits a row is taken.
-FORMS: dict[tuple[str, ...], tuple[str, ...]] = {
-    ("input_ids",): ("labels", "attention_mask"),
-    ("messages",): CHAT_EXTRAS,
-    ("conversations",): CHAT_EXTRAS,
-    ("conversation",): CHAT_EXTRAS,
-    ("instruction", "output"): ("input", *PAIR_EXTRAS),
-    ("instruction", "response"): ("input", "context", *PAIR_EXTRAS),
-    ("prompt", "completion"): PAIR_EXTRAS,
-    ("prompt", "response"): PAIR_EXTRAS,
-    ("question", "answer"): PAIR_EXTRAS,
-    ("text",): (),
-}
-COLUMN_NAMES = sorted({name for required, optional in FORMS.items() for name in required + optional})
+Fields = dict[str, Any]
+
+QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "input")
+ANSWERS = ("output", "completion", "response", "solution", "answer")
+CHOSEN = ("chosen", "chosen_response", "preferred_output")
+REJECTED = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
+SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
+CONTEXTS = ("context", "contexts", "passage")
+TOOLS = ("tools", "functions", "toolconfig", "tool_config")
+SETTINGS = ("enable_thinking", "reasoning_effort")
 MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
+TURNS_IN_A_CELL = re.compile(r"""\[?\s*\{\s*["'](role|content|from|type)["']""")
 COLUMN_ADVICE = "Name the columns with --column, such as --column prompt=query"
 EXPECTED_COLUMNS = (
-    "expected the columns messages, conversations, instruction and output, prompt and completion, text, or input_ids"
+    "expected the columns messages, conversations, instruction and output, prompt and completion, text, input_ids, "
+    "or those of another form in docs/data.md"
 )
 
 
-@dataclass
-class Chat:
-    messages: list[Message]
-    tools: list[Any] = field(default_factory=list)
+# ----------------------------------------------------------------------------------------------------------------------
+# Columns that any chat may have
 
 
-@dataclass
-class Text:
-    text: str
+def take_settings(fields: Fields) -> dict[str, Any]:
+    settings = {name: value for name in SETTINGS if (value := fields.pop(name, "")) != ""}
+    given = unpacked(take(fields, "chat_template_kwargs"), "chat_template_kwargs") or {}
+    if not isinstance(given, dict) or given.keys() & {"messages", "tools", "add_generation_prompt"}:
+        raise wrong_type("chat_template_kwargs", "an object of the template's settings", given)
+    settings |= {str(name): value for name, value in given.items() if value is not None}
+    if "enable_thinking" in settings:
+        if (thinking := truth_of(settings["enable_thinking"])) is None:
+            raise wrong_type("enable_thinking", "true or false", settings["enable_thinking"])
+        settings["enable_thinking"] = thinking
+    return settings
 
 
-@dataclass
-class Ids:
-    ids: list[int]
-    labels: list[int]
+def make_chat(messages: list[Message], fields: Fields, findings: Findings) -> Chat:
+    if not messages:
+        raise BadRow("no turns", "the chat is empty")
+    for name in SYSTEMS:
+        if name in fields and (system := system_text(fields.pop(name), name, findings)):
+            if messages[0]["role"] != "system":
+                messages.insert(0, {"role": "system", "content": system})
+            elif system.strip() not in messages[0]["content"]:
+                detail = f"the column `{name}` differs from the chat's own. Keep one, or add --ignore-column {name}"
+                raise BadRow("two system prompts", detail)
+    if take(fields, *REJECTED) not in (None, "", []):
+        findings.notes.add(Note.PREFERENCE)
+    return Chat(messages, parse_tools(take(fields, *TOOLS)), take_settings(fields))
+
+
+def add_context(messages: list[Message], contexts: list[Any]) -> bool:
+    """Puts passages under the first question, unless the chat holds them already. Returns whether it added any."""
+    passages = [as_text(one) for value in contexts for one in (value if isinstance(value, list) else [value])]
+    prompt = "\n".join(message["content"] for message in messages if message["role"] != "assistant")
+    if all(passage.strip() in prompt for passage in passages):
+        return False
+    question = next((message for message in messages if message["role"] == "user"), None)
+    if question is None:
+        raise BadRow("context without a question", "the row has a context column, and no user's turn to add it to")
+    question["content"] = "\n".join(filter(None, [question["content"], *passages]))
+    return True
+
+
+def is_marked_bad(fields: Fields, findings: Findings) -> bool:
+    """KTO's verdict on a chat. A `label` is one only if it is true or false: a number or a word may name a class."""
+    if (tag := fields.pop("kto_tag", "")) != "":
+        if truth_of(tag) is None:
+            raise wrong_type("kto_tag", "true or false", tag)
+        return not truth_of(tag)
+    label = str(fields.get("label")).strip().lower()
+    if label in ("true", "false", "desirable", "undesirable"):
+        del fields["label"]
+    elif label in ("0", "0.0"):
+        findings.notes.add(Note.ZERO_LABEL)
+    return label in ("false", "undesirable")
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The forms
+
+
+def listed_turns(value: Any, what: str) -> list[Any] | None:
+    """The turns, if the value is a turn or a list of them, perhaps in a string."""
+    if isinstance(value, str) and TURNS_IN_A_CELL.match(value):
+        try:
+            value = unpacked(value, what)
+        except BadRow:
+            if value.startswith(('[{"role"', "[{'role'")):
+                raise
+    items = value if isinstance(value, list) else [value]
+    return items if any(map(is_turn, items)) else None
+
+
+def turns_of(value: Any, role: str, what: str, findings: Findings) -> list[Message]:
+    """One side of a pair, which is content or turns."""
+    if turns := listed_turns(value, what):
+        return parse_turns(turns, what, findings)
+    return parse_turn({"role": role, "content": value}, what, findings)
+
+
+def with_answer(messages: list[Message], fields: Fields, column: str, findings: Findings) -> list[Message]:
+    answer = turns_of(fields.pop(column), "assistant", column, findings)
+    if column in CHOSEN and answer and answer[0]["role"] in ("system", "user"):
+        messages = []  # it is the whole chat
+    if answer and (reasoning := text_of(take(fields, "reasoning", "reasoning_content", default=""), "reasoning")):
+        answer[-1]["reasoning_content"] = reasoning
+    return messages + answer
+
+
+def read_messages(column: str, fields: Fields, findings: Findings) -> Chat:
+    """OpenAI, ShareGPT, Anthropic, Bedrock and Gemini, which differ only inside their turns and tools."""
+    messages = parse_turns(fields.pop(column), column, findings)
+    answer = next((name for name in (*CHOSEN, *ANSWERS) if fields.get(name, "") != ""), None)
+    if answer in CHOSEN and messages and messages[-1]["role"] == "assistant":
+        messages.pop()  # the answer that was judged, which may be either one
+    if answer and messages and messages[-1]["role"] != "assistant":
+        messages = with_answer(messages, fields, answer, findings)
+    if add_context(messages, [fields.pop(name) for name in CONTEXTS if name in fields]):
+        findings.notes.add(Note.CONTEXT_ADDED)
+    return make_chat(messages, fields, findings)
+
+
+def take_history(fields: Fields, findings: Findings) -> list[Message]:
+    messages = []
+    for pair in list_of(take(fields, "history"), "history"):
+        if isinstance(pair, dict):
+            messages += parse_turn(pair, "history", findings)
+        elif isinstance(pair, list) and len(pair) == 2:
+            messages += turns_of(pair[0], "user", "history", findings)
+            messages += turns_of(pair[1], "assistant", "history", findings)
+        else:
+            raise wrong_type("history", "[question, answer] pairs", pair)
+    return messages
+
+
+def with_instructions(chat: Chat, fields: Fields, findings: Findings) -> Chat:
+    """The system prompt of OpenAI's Responses, which may stand beside a developer's turn."""
+    if instructions := system_text(take(fields, "instructions", default=""), "instructions", findings):
+        chat.messages.insert(0, {"role": "system", "content": instructions})
+    return chat
+
+
+def read_pair(ask: str, reply: str, fields: Fields, findings: Findings) -> Chat:
+    question = fields.pop(ask)
+    if isinstance(question, dict) and "messages" in question:  # OpenAI's preference rows
+        fields |= fields_of(question, ask)
+        question = fields.pop("messages")
+    if ask == "instruction" and (extra := as_text(take(fields, "input", default=""))):
+        question = "\n".join(filter(None, [text_of(question, ask), extra]))
+    prompt = [{**turn, "weight": 0} for turn in turns_of(question, "user", ask, findings)]
+    add_context(prompt, [fields.pop(name) for name in ("input", *CONTEXTS) if name in fields])
+    chat = make_chat(with_answer(take_history(fields, findings) + prompt, fields, reply, findings), fields, findings)
+    return with_instructions(chat, fields, findings) if ask == "input" else chat
+
+
+def read_responses(fields: Fields, findings: Findings) -> Chat:
+    return with_instructions(read_messages("input", fields, findings), fields, findings)
+
+
+def read_xlam(fields: Fields, findings: Findings) -> Chat:
+    answer = {"role": "assistant", "content": "", "tool_calls": parse_calls(fields.pop("answers"), "answers")}
+    messages = turns_of(fields.pop("query"), "user", "query", findings) + parse_turn(answer, "answers", findings)
+    chat = make_chat(messages, fields, findings)
+    for function in (tool["function"] for tool in chat.tools if "parameters" in tool["function"]):
+        function["parameters"] = as_json_schema(function["parameters"])
+    return chat
+
+
+def read_chatgpt(fields: Fields, findings: Findings) -> Chat:
+    turns = chatgpt_turns(unpacked(fields.pop("mapping"), "mapping"), fields.pop("current_node"), findings)
+    return make_chat(parse_turns(turns, "mapping", findings), fields, findings)
+
+
+def read_whole_preference(fields: Fields, findings: Findings) -> Chat:
+    turns = listed_turns(fields["chosen"], "chosen")
+    if not turns or len(turns) < 2:
+        detail = "`chosen` is not a list of turns, and no column holds the question. Name it with --column prompt=NAME"
+        raise BadRow("preference row without a chat", detail)
+    return read_messages("chosen", fields, findings)
+
+
+def read_text(fields: Fields, findings: Findings) -> Text:
+    return Text(text_of(fields.pop("text"), "text"))
+
+
+Reader = Callable[[Fields, Findings], Chat | Text | Ids]
+
+
+def pair_forms(pairs: Iterable[tuple[str, str]]) -> dict[tuple[str, ...], Reader]:
+    return {pair: partial(read_pair, *pair) for pair in pairs}
+
+
+# By the columns that make them. The first form that fits a row is taken.
+FORMS: dict[tuple[str, ...], Reader] = {
+    ("input_ids",): read_ids,
+    **{(name,): partial(read_messages, name) for name in ("messages", "conversations", "conversation")},
+    **pair_forms(itertools.product(QUESTIONS, CHOSEN)),
+    **pair_forms([("instruction", "output"), ("instruction", "response")]),
+    **pair_forms([("prompt", "completion"), ("prompt", "response"), ("question", "answer")]),
+    ("text",): read_text,
+    ("query", "answers", "tools"): read_xlam,
+    **pair_forms(itertools.product(QUESTIONS, ANSWERS)),
+    **{(name,): partial(read_messages, name) for name in ("contents", "chat_messages")},
+    ("mapping", "current_node"): read_chatgpt,
+    ("prompt_ids", "completion_ids"): read_id_pair,
+    ("chosen", "rejected"): read_whole_preference,
+}
+OTHER_COLUMNS = ("system", "context", "tools", "functions", "history", "reasoning", "kto_tag", "chat_template_kwargs")
+COLUMN_NAMES = sorted({*itertools.chain(*FORMS), *OTHER_COLUMNS, *ID_COLUMNS})
 
 
 @dataclass(frozen=True)
 class Columns:
     renamed: dict[str, str] = field(default_factory=dict)  # the file's name for a column -> ours
+    ignored: frozenset[str] = frozenset()
 
     def canonical(self, column: str) -> str:
         name = fold(column)
         if name in self.renamed:
             return self.renamed[name]
+        if name in self.ignored:
+            return f"{name} (ignored)"
         return f"{name} (replaced)" if name in self.renamed.values() else name
 
     def form_of(self, names: Iterable[str]) -> tuple[str, ...] | None:
         """A form that uses the columns named with --column goes before one that does not."""
-        present = set(names)
-        fitting = [form for form in FORMS if present.issuperset(form)]
+        fitting = filter(set(names).issuperset, FORMS)
+        if not self.renamed:
+            return next(fitting, None)
         return max(fitting, key=lambda form: len(set(form) & set(self.renamed.values())), default=None)
 
 
-def integers_of(value: Any, what: str) -> list[int]:
-    items = list_of(value, what)
-    for item in items:
-        if type(item) is not int and not (isinstance(item, float) and item.is_integer()):
-            raise wrong_type(what, "whole numbers", item)
-    return list(map(int, items))
-
-
-def parse_ids(fields: dict[str, Any]) -> Ids:
-    ids = integers_of(fields["input_ids"], "input_ids")
-    labels = integers_of(fields.get("labels", ids), "labels")
-    real = integers_of(fields.get("attention_mask", [1] * len(ids)), "attention_mask")
-    for name, values in (("labels", labels), ("attention_mask", real)):
-        if len(values) != len(ids):
-            raise BadRow("lengths differ", f"{len(ids)} input_ids, but {len(values)} in {name}")
-    for position, (token, label, keep) in enumerate(zip(ids, labels, real, strict=True)):
-        if keep and label not in (token, NO_LOSS):
-            detail = f"position {position}: expected {token} or {NO_LOSS}, found {label}. Labels are not shifted"
-            raise BadRow("label differs from its token", detail)
-    kept = [position for position, keep in enumerate(real) if keep]
-    return Ids([ids[position] for position in kept], [labels[position] for position in kept])
-
-
-def turns_of(value: Any, role: str, what: str) -> list[Message]:
-    """One side of a pair, which is a text or a list of turns."""
-    if isinstance(value, str) and value.startswith(('[{"role"', "[{'role'", '[{"content"', "[{'content'")):
-        value = list_of(value, what)
-    if isinstance(value, list) and value and all(isinstance(turn, dict) and "type" not in turn for turn in value):
-        return parse_messages(value, what)
-    return [parse_message({"role": role, "content": value}, what)]
-
-
-def parse_pair(fields: dict[str, Any], ask: str, reply: str) -> list[Message]:
-    messages = []
-    for pair in list_of(fields.get("history"), "history"):
-        if isinstance(pair, dict):
-            messages.append(parse_message(pair, "history"))
-        elif isinstance(pair, list) and len(pair) == 2:
-            messages += turns_of(pair[0], "user", "history") + turns_of(pair[1], "assistant", "history")
-        else:
-            raise wrong_type("history", "[question, answer] pairs", pair)
-    question = fields[ask]
-    if extra := text_of(fields.get("input", fields.get("context", "")), "input"):
-        question = "\n".join(filter(None, [text_of(question, ask), extra]))
-    messages += [{**turn, "weight": 0} for turn in turns_of(question, "user", ask)]
-    messages += turns_of(fields[reply], "assistant", reply)
-    if reasoning := text_of(fields.get("reasoning", ""), "reasoning"):
-        messages[-1]["reasoning_content"] = reasoning
-    return messages
-
-
-def parse_chat(fields: dict[str, Any], form: tuple[str, ...]) -> Chat:
-    messages = parse_pair(fields, *form) if len(form) == 2 else parse_messages(fields[form[0]], form[0])
-    if not messages:
-        raise BadRow("no turns", f"{form[0]} is empty")
-    if system := text_of(fields.get("system", ""), "system"):
-        if messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": system})
-        elif messages[0]["content"] != system:
-            raise BadRow("two system prompts", "the `system` column and the first turn differ. Keep one")
-    return Chat(messages, parse_tools(first_of(fields, "tools", "functions")))
-
-
-def parse_row(value: Any, columns: Columns) -> tuple[Chat | Text | Ids, dict[str, bool]]:
-    """The row's content, and for each of its columns whether it plays a part in that."""
-    fields = fields_of(value, "the row", columns.canonical)
+def reader_for(row: dict[Any, Any], fields: Fields, columns: Columns) -> Reader:
     form = columns.form_of(fields)
+    if form is None and listed_turns(fields.get("input"), "input"):
+        return read_responses
     # A pair that lacks one side must not pass as plain text because it also has a `text` column.
-    if form is None or (form == ("text",) and columns.form_of(map(columns.canonical, value)) != form):
-        found = ", ".join(f"{key} (null)" if item is None else str(key) for key, item in value.items())
+    if form is None or (form == ("text",) and columns.form_of(map(columns.canonical, row)) != form):
+        found = ", ".join(str(key) if columns.canonical(str(key)) in fields else f"{key} (null)" for key in row)
         raise BadRow("unknown form", f"{EXPECTED_COLUMNS}; found {brief(found)}. {COLUMN_ADVICE}")
+    return FORMS[form]
+
+
+def parse_row(value: Any, columns: Columns, findings: Findings) -> tuple[Chat | Text | Ids | None, dict[str, bool]]:
+    """The row's content, unless it is marked as bad, and for each of its columns whether it plays a part in that."""
+    if isinstance(value, Text):
+        return value, {}
+    row = {"messages": value} if isinstance(value, list) else value
+    fields = fields_of(row, "the row", columns.canonical)
+    reader, names = reader_for(row, fields, columns), list(fields)
     for name in MEDIA_COLUMNS:
         if fields.get(name) not in (None, "", "[]", []):
             raise BadRow("part that is not text", f"the row has `{name}`; only text can be trained")
-    used = {name: item for name, item in fields.items() if name in form or name in FORMS[form]}
-    usage = {name: name in used for name in fields}
-    if form == ("input_ids",):
-        return parse_ids(used), usage
-    if form == ("text",):
-        return Text(text_of(used["text"], "text")), usage
-    return parse_chat(used, form), usage
+    content = reader(fields, findings)
+    is_bad = isinstance(content, Chat) and is_marked_bad(fields, findings)
+    return None if is_bad else content, {name: name not in fields for name in names}

@@ -9,8 +9,8 @@ import huggingface_hub
 import huggingface_hub.constants
 from huggingface_hub import errors
 
-from chatdata.containers import data_files
 from chatdata.errors import InputError, RunError
+from chatdata.folders import data_files, files_in
 
 REFUSALS = (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError)
 
@@ -23,6 +23,10 @@ def snapshot(name: str, revision: str | None, **options: Any) -> Path:
     what = f"{name} at revision {revision}" if revision else name
     try:
         return Path(huggingface_hub.snapshot_download(name, revision=revision, local_files_only=offline(), **options))
+    except errors.GatedRepoError:  # a kind of RepositoryNotFoundError
+        raise InputError(
+            f"{what}: gated. Accept its terms on its page on the hub, and set HF_TOKEN to a token of that account."
+        ) from None
     except REFUSALS as error:
         raise InputError(
             f"{what}: not on the hub, or private. Check the name and the revision, or set HF_TOKEN. "
@@ -64,7 +68,9 @@ def conventional_patterns(split: str) -> list[str]:
     return [f"{before}{split}{after}" for before in ("", "*[-_./]") for after in ("[-./]*", "_[0-9]*")]
 
 
-def dataset_files(name: str, subset: str | None, split: str, revision: str | None) -> list[Path]:
+def dataset_files(
+    name: str, subset: str | None, split: str, revision: str | None, passed_over: list[Path]
+) -> list[Path]:
     """One split's files. `name` is a data set on the hub, or a folder that is laid out like one."""
 
     def fetch(patterns: list[str], ignored: list[str] | None = None) -> Path:
@@ -78,7 +84,10 @@ def dataset_files(name: str, subset: str | None, split: str, revision: str | Non
         def matches(path: Path, globs: list[str]) -> bool:
             return any(fnmatch(path.relative_to(folder).as_posix(), glob) for glob in globs)
 
-        return [path for path in data_files(folder) if matches(path, patterns) and not matches(path, ignored or [])]
+        wanted = [path for path in files_in(folder) if matches(path, patterns) and not matches(path, ignored or [])]
+        found = data_files(wanted)
+        passed_over.extend(sorted(set(wanted) - set(found)))
+        return found
 
     listed = listed_patterns(fetch(["README.md"]) / "README.md", name, subset, split)
     patterns = [
@@ -91,7 +100,7 @@ def dataset_files(name: str, subset: str | None, split: str, revision: str | Non
             for other in ("test", "validation", "valid", "val", "dev", "eval")
             for pattern in conventional_patterns(other)
         ]
-        files = matching(["*.json*", "*.parquet", "*.[ct]sv*"], [*others, "dataset_info*.json"])
+        files = matching(["*.json*", "*.parquet", "*.arrow", "*.[ct]sv*"], others) or matching(["*.txt*"], others)
     if not files:
-        raise InputError(f"{name} has no JSONL, JSON, parquet, CSV or TSV file for the split {split!r}")
+        raise InputError(f"{name} has no JSONL, JSON, parquet, Arrow, CSV, TSV or text file for the split {split!r}")
     return files

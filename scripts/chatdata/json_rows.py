@@ -1,15 +1,27 @@
 """Streams the rows of JSONL and of JSON arrays, each with its line number."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
 from chatdata.errors import BadRow, InputError, brief
+from chatdata.messages import is_turn
 from chatdata.rows import MAX_ROW_CHARACTERS, Row, make_row, parse_json, too_deep, too_large
+from chatdata.values import fold
 
 BLOCK = 1 << 16
 SPACE = re.compile(r"[\s\ufeff]*")  # files joined with cat carry a byte order mark each
+CHAT_IDS = ("conversation_id", "chat_id", "thread_id", "session_id", "dialogue_id", "message_tree_id")
+
+
+def opens_a_chat(value: Any) -> bool:
+    """Whether an array that starts with this is one chat, and not the rows of a table that has a turn in each."""
+    if not is_turn(value):
+        return False
+    keys = {fold(key) for key in value}
+    return bool(keys & {"content", "value", "parts"}) and not keys & set(CHAT_IDS)
 
 
 def read_lines(name: str, text: TextIO) -> Iterator[Row]:
@@ -94,14 +106,34 @@ class Cursor:
         return make_row(self.where, self.value())
 
 
+def read_items(cursor: Cursor) -> Iterator[Row]:
+    while not cursor.take("]"):
+        yield cursor.row()
+        if not cursor.take(",") and cursor.peek() != "]":
+            raise cursor.broken("expected ',' or ']' after a row")
+
+
+def read_array(cursor: Cursor) -> Iterator[Row]:
+    """An array of rows, or the turns of one chat."""
+    items = read_items(cursor)
+    for first in itertools.islice(items, 1):
+        if not opens_a_chat(first.value):
+            yield first
+            yield from items
+            return
+        turns, size = [first.value], first.size
+        for item in items:
+            size += MAX_ROW_CHARACTERS if isinstance(item.value, BadRow) else item.size
+            if size <= MAX_ROW_CHARACTERS:
+                turns.append(item.value)
+        yield Row(first.where, turns if size <= MAX_ROW_CHARACTERS else too_large(), size)
+
+
 def read_values(name: str, text: TextIO) -> Iterator[Row]:
-    """Arrays of rows, or rows that span lines, one after another."""
+    """Arrays, or rows that span lines, one after another."""
     cursor = Cursor(name, text)
     while cursor.peek():
-        if not cursor.take("["):
+        if cursor.take("["):
+            yield from read_array(cursor)
+        else:
             yield cursor.row()
-            continue
-        while not cursor.take("]"):
-            yield cursor.row()
-            if not cursor.take(",") and cursor.peek() != "]":
-                raise cursor.broken("expected ',' or ']' after a row")

@@ -1,7 +1,7 @@
 """Moves reasoning that is written into an answer's text to where templates expect it."""
 
+from chatdata.conversation import Message
 from chatdata.errors import BadRow
-from chatdata.messages import Message
 
 OPEN, CLOSE = "<think>", "</think>"
 
@@ -31,3 +31,12 @@ def with_reasoning_field(message: Message) -> Message:
 
 def has_stray_tag(message: Message) -> bool:
     return any(tag in message[key] for tag in (OPEN, CLOSE) for key in ("content", "reasoning_content"))
+
+
+def with_reasoning_inline(settled: Message, original: str) -> str:
+    """The text of an answer from `with_reasoning_field`, for a template that expects its think block there."""
+    if not settled["reasoning_content"]:
+        return str(settled["content"])
+    if original.lstrip().startswith(OPEN) and settled["reasoning_content"] in original:
+        return original.lstrip()
+    return f"{OPEN}\n{settled['reasoning_content']}\n{CLOSE}\n{settled['content']}"

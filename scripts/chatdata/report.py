@@ -5,6 +5,7 @@ import os
 import sys
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -12,11 +13,13 @@ from tqdm import tqdm
 
 from chatdata.encoder import Outcome
 from chatdata.errors import printable
+from chatdata.mix import Source
 from chatdata.shards import MASK_BIT, Example, count_targets
 
 HISTOGRAM_BINS = 8
 HISTOGRAM_WIDTH = 40
-MAX_UNUSED_COLUMNS = 20
+FILES_OF_A_KIND = 10
+MAX_NAMES = 100  # of columns and of keys
 
 
 def say(text: str) -> None:
@@ -39,7 +42,7 @@ def show(where: str, example: Example, tokenizer: Tokenizer | None) -> str:
         text = tokenizer.decode(ids, skip_special_tokens=False) if tokenizer else " ".join(map(str, ids))
         text = printable(text)
         pieces.append(before + text + after if target else text)
-    title = f"--- {where}: {len(example):,} tokens, {count_targets(example):,} with {before}loss{after}"
+    title = f"--- {printable(where)}: {len(example):,} tokens, {count_targets(example):,} with {before}loss{after}"
     return title + "\n" + ("" if tokenizer else " ").join(pieces)
 
 
@@ -52,9 +55,9 @@ class SplitSummary:
     lengths: Counter[int] = field(default_factory=Counter)
     targets: int = 0
 
-    def add(self, example: Example) -> None:
-        self.lengths[len(example)] += 1
-        self.targets += count_targets(example)
+    def add(self, example: Example, copies: int) -> None:
+        self.lengths[len(example)] += copies
+        self.targets += copies * count_targets(example)
 
     def lines(self, split: str) -> list[str]:
         lengths, counts = np.array(sorted(self.lengths.items())).T
@@ -74,34 +77,74 @@ class SplitSummary:
         return lines
 
 
+def files_line(paths: list[Path]) -> str:
+    """Names some of every kind."""
+    kinds: dict[str, list[str]] = {}
+    for path in paths:
+        kinds.setdefault(path.suffix.lower(), []).append(str(path))
+    listed = [
+        ", ".join(names[:FILES_OF_A_KIND]) + (f" and {more:,} more *{kind}" if more > 0 else "")
+        for kind, names in kinds.items()
+        for more in [len(names) - FILES_OF_A_KIND]
+    ]
+    return f"  files passed over (name one to read it): {', '.join(listed)}"
+
+
 @dataclass
 class Summary:
+    sources: list[Source]
+    passed_over: list[Path]
     rows: int = 0
     splits: dict[str, SplitSummary] = field(default_factory=lambda: {"train": SplitSummary(), "val": SplitSummary()})
+    shares: dict[str, SplitSummary] = field(default_factory=dict)  # of the training split, by source
     notes: Counter[str] = field(default_factory=Counter)
     first_seen: dict[str, str] = field(default_factory=dict)
     used_columns: set[str] = field(default_factory=set)
     unused_columns: set[str] = field(default_factory=set)
+    unused_keys: set[str] = field(default_factory=set)
+
+    def note(self, text: str, where: str) -> None:
+        self.notes[text] += 1
+        self.first_seen.setdefault(text, where)
 
     def count(self, outcome: Outcome) -> None:
         self.rows += 1
-        notes = [f"skipped: {outcome.problem.reason}"] if outcome.problem else [note.value for note in outcome.notes]
-        for note in notes:
-            self.notes[note] += 1
-            self.first_seen.setdefault(note, outcome.where)
+        for note in [f"skipped: {outcome.problem.reason}"] if outcome.problem else [n.value for n in outcome.notes]:
+            self.note(note, outcome.where)
         for name, used in outcome.columns.items():
             if used:
                 self.used_columns.add(name)
-            elif len(self.unused_columns) < MAX_UNUSED_COLUMNS:
+            elif len(self.unused_columns) < MAX_NAMES:
                 self.unused_columns.add(name)
+        self.unused_keys.update(sorted(outcome.unused_keys)[: MAX_NAMES - len(self.unused_keys)])
+
+    def add(self, source: Source, split: str, example: Example, copies: int) -> None:
+        self.splits[split].add(example, copies)
+        if split == "train":
+            self.shares.setdefault(source.name, SplitSummary()).add(example, copies)
+
+    def mix_lines(self) -> list[str]:
+        weights = {source.name: source.weight for source in self.sources if source.split == "train"}
+        if list(weights.values()) == [1]:
+            return []
+        lines = ["  share of the supervised tokens:"]
+        for name, weight in weights.items():
+            own = self.shares.get(name, SplitSummary())
+            share, rows = own.targets / self.splits["train"].targets, counted(own.lengths.total(), "row")
+            lines.append(f"  {share:>7.1%} {name} (weight {weight:g}): {rows}, {own.targets:,} supervised")
+        return lines
 
     def text(self) -> str:
         lines = [f"read {counted(self.rows, 'row')}"]
         for note, count in sorted(self.notes.items()):
             lines.append(f"  {counted(count, 'row')} {note} (first: {self.first_seen[note]})")
-        if self.unused_columns:
-            lines.append(f"  columns not used: {', '.join(map(repr, sorted(self.unused_columns)))}")
+        for what, names in (("columns", self.unused_columns), ("keys of turns", self.unused_keys)):
+            if names:
+                lines.append(f"  {what} not used: {', '.join(map(repr, sorted(names)))}")
+        read = {path for source in self.sources for path in source.files}
+        if passed_over := [path for path in dict.fromkeys(self.passed_over) if path not in read]:
+            lines.append(files_line(passed_over))
         for name, split in self.splits.items():
             if split.lengths:
-                lines += split.lines(name)
+                lines += split.lines(name) + (self.mix_lines() if name == "train" else [])
         return "\n".join(lines)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from chatdata.errors import BadRow, brief
+from chatdata.notes import Note
 
 MAX_ROW_CHARACTERS = 8 << 20  # about 2 million tokens
 MAX_NESTING = 64
@@ -15,6 +16,7 @@ class Row:
     where: str  # "FILE:LINE", or "FILE: row N" where there are no lines
     value: Any  # the parsed row, or the BadRow that reading it gave
     size: int = 0
+    note: Note | None = None  # on how it was read
 
 
 def too_large() -> BadRow:
@@ -46,9 +48,9 @@ def checked_size(value: Any) -> int:
     raise too_deep()
 
 
-def make_row(where: str, value: Any) -> Row:
+def make_row(where: str, value: Any, note: Note | None = None) -> Row:
     try:
-        return Row(where, value, checked_size(value))
+        return Row(where, value, checked_size(value), note)
     except BadRow as problem:
         return Row(where, problem)
 

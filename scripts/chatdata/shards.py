@@ -1,5 +1,6 @@
 """Writes and reads the token shards of docs/formats.md."""
 
+import os
 import struct
 import zlib
 from array import array
@@ -13,8 +14,7 @@ from numpy.typing import NDArray
 from chatdata.errors import InputError
 
 MAGIC = b"QWENSHRD"
-VERSION = 1
-HEADER_FIELDS = struct.Struct("<8sIIIIQQIII8x")  # followed by their checksum
+HEADER_FIELDS = struct.Struct("<8sIIIIQQIIIII")  # followed by their checksum
 HEADER_BYTES = HEADER_FIELDS.size + 4
 MASK_BIT = 1 << 31
 NO_LOSS = -100
@@ -49,9 +49,11 @@ class Header:
     tokenizer_hash: int = 0
     template_hash: int = 0
     body_checksum: int = 0
+    rendering_bytes: int = 0
+    rendering_checksum: int = 0
 
     def pack(self) -> bytes:
-        fields = HEADER_FIELDS.pack(MAGIC, VERSION, *astuple(self))
+        fields = HEADER_FIELDS.pack(MAGIC, 2 if self.rendering_bytes else 1, *astuple(self))
         return fields + struct.pack("<I", zlib.crc32(fields))
 
 
@@ -79,15 +81,18 @@ class ShardWriter:
         if len(self.pending) >= 1 << 20:
             self._flush()
 
-    def finish(self, tokenizer_hash: int = 0, template_hash: int = 0) -> list[Path]:
+    def finish(self, tokenizer_hash: int = 0, template_hash: int = 0, rendering: bytes = b"") -> list[Path]:
         if self.lengths:
             self._end_shard()
         set_id = zlib.crc32(b"".join(struct.pack("<I", header.body_checksum) for header in self.headers))
         for header in self.headers:
             header.set_id, header.set_size = set_id, len(self.headers)
             header.tokenizer_hash, header.template_hash = tokenizer_hash, template_hash
+            header.rendering_bytes, header.rendering_checksum = len(rendering), zlib.crc32(rendering)
             with self._path(header).open("r+b") as file:
                 file.write(header.pack())
+                file.seek(0, os.SEEK_END)
+                file.write(rendering)
         return [self._path(header) for header in self.headers]
 
     def _path(self, header: Header) -> Path:
@@ -113,21 +118,24 @@ def write_shards(
     tokenizer_hash: int = 0,
     template_hash: int = 0,
     shard_tokens: int = SHARD_TOKENS,
+    rendering: bytes = b"",
 ) -> list[Path]:
     """Writes `{"input_ids": ..., "labels": ...}` rows as they are, unchecked, as the split `train` or `val`."""
     folder.mkdir(parents=True, exist_ok=True)
     writer = ShardWriter(folder, split, shard_tokens)
     for row in rows:
         writer.add(make_example(row["input_ids"], row["labels"]))
-    return writer.finish(tokenizer_hash, template_hash)
+    return writer.finish(tokenizer_hash, template_hash, rendering)
 
 
 def read_shard(path: Path) -> tuple[Header, list[Example]]:
     data = path.read_bytes()
     header = Header(*HEADER_FIELDS.unpack_from(data)[2:]) if len(data) >= HEADER_BYTES else Header()
-    if data[:HEADER_BYTES] != header.pack() or zlib.crc32(data[HEADER_BYTES:]) != header.body_checksum:
-        raise InputError(f"{path}: not a whole shard of version {VERSION}. Run scripts/tokenize.sh again.")
-    body = np.frombuffer(data, dtype="<u4", offset=HEADER_BYTES)
+    end = len(data) - header.rendering_bytes
+    checksums = zlib.crc32(data[HEADER_BYTES:end]), zlib.crc32(data[end:])
+    if data[:HEADER_BYTES] != header.pack() or checksums != (header.body_checksum, header.rendering_checksum):
+        raise InputError(f"{path}: not a whole shard of version 1 or 2. Run scripts/tokenize.sh again.")
+    body = np.frombuffer(data[:end], dtype="<u4", offset=HEADER_BYTES)
     return header, np.split(body[: header.tokens], np.cumsum(body[header.tokens : -1]))
 
 

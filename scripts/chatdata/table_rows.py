@@ -1,4 +1,4 @@
-"""Streams the rows of CSV, TSV and parquet files."""
+"""Streams the rows of CSV, TSV, parquet and Arrow files."""
 
 import csv
 import itertools
@@ -7,9 +7,12 @@ from typing import IO, Any, TextIO
 
 from chatdata.errors import BadRow, InputError, brief
 from chatdata.forms import COLUMN_ADVICE, EXPECTED_COLUMNS, Columns
+from chatdata.notes import Note
 from chatdata.rows import MAX_ROW_CHARACTERS, Row, make_row, too_large
 
 HEADER_SEARCH_LINES = 50
+PARQUET, ARROW_FILE, ARROW_STREAM = COLUMNAR = (b"PAR1", b"ARROW1\0\0", b"\xff\xff\xff\xff")  # how each starts
+BATCH_ROWS = 64
 
 
 def bounded_lines(name: str, text: TextIO) -> Iterator[str]:
@@ -42,7 +45,49 @@ def find_header(name: str, lines: list[str], columns: Columns, delimiters: str) 
     )
 
 
-def read_delimited(name: str, text: TextIO, columns: Columns, tabs_first: bool) -> Iterator[Row]:
+def starts_a_table(lines: list[str], columns: Columns) -> bool:
+    """For a .txt file, in which a line of prose or a title may happen to hold a column's name."""
+    try:
+        index, _, cells = find_header("", lines[:HEADER_SEARCH_LINES] or [""], columns, ",;\t|")
+    except (InputError, csv.Error):
+        return False
+    if len(columns.form_of(map(columns.canonical, cells)) or ()) > 1:
+        return True
+    return index == 0 and all(cell.strip().isidentifier() for cell in cells) and (len(cells) > 1 or lines[0].islower())
+
+
+def read_records(
+    name: str, lines: Iterator[str], number: int, width: int, quotes: str, **dialect: Any
+) -> Iterator[tuple[str, list[str], Note | None]]:
+    """Each record's place and cells. `number` is that of the first line."""
+    taken: list[str] = []
+
+    def recorded() -> Iterator[str]:
+        for line in lines:
+            taken.append(line)
+            yield line
+
+    delimiter = dialect["delimiter"]
+    quoting = csv.QUOTE_NONE if quotes == "off" else csv.QUOTE_MINIMAL
+    try:
+        for cells in csv.reader(recorded(), strict=True, quoting=quoting, **dialect):  # type: ignore[arg-type]
+            # A cell that starts with a quote, and one that ends with a quote lines below, make one cell of all between.
+            rows = [line.rstrip("\n").split(delimiter) for line in taken] if quotes == "auto" and taken[1:] else []
+            swallowed = rows and width > 1 and all(len(row) == width for row in rows if "".join(row).strip())
+            if swallowed and delimiter == "\t" and '""' not in "".join(taken):
+                yield from ((f"{name}:{line}", row, Note.STRAY_QUOTE) for line, row in enumerate(rows, number))
+            else:
+                yield f"{name}:{number}", cells, Note.SWALLOWED_LINES if swallowed else None
+            number += len(taken)
+            taken.clear()
+    except csv.Error as error:
+        raise InputError(
+            f"{name}:{number}: invalid CSV: {error}. A cell that starts with a quote must end with one, "
+            "and quotes inside it are doubled. If this file's quotes are plain text, add --quotes off."
+        ) from None
+
+
+def read_delimited(name: str, text: TextIO, columns: Columns, tabs_first: bool, quotes: str) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines = bounded_lines(name, text)
     head = list(itertools.islice(lines, HEADER_SEARCH_LINES))
@@ -54,18 +99,8 @@ def read_delimited(name: str, text: TextIO, columns: Columns, tabs_first: bool) 
     # In "a, b, c" the spaces belong to the delimiter; the header shows whether this file is written so.
     spaced = len(header) > 1 and head[index].count(delimiter + " ") == len(header) - 1
     body = itertools.chain(head[index + 1 :], lines)
-    reader = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=spaced)
-    while True:
-        where = f"{name}:{index + 2 + reader.line_num}"
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            raise InputError(
-                f"{where}: invalid CSV: {error}. A cell that starts with a quote must end with one, "
-                "and quotes inside it are doubled."
-            ) from None
-        if cells is None:
-            return
+    records = read_records(name, body, index + 2, len(header), quotes, delimiter=delimiter, skipinitialspace=spaced)
+    for where, cells, note in records:
         if not any(map(str.strip, cells)) or cells == header:  # files joined with cat repeat the header
             continue
         if len(cells) < needed or any(map(str.strip, cells[needed:])):
@@ -74,7 +109,7 @@ def read_delimited(name: str, text: TextIO, columns: Columns, tabs_first: bool) 
             )
             yield Row(where, BadRow("wrong number of cells", detail))
         else:
-            yield make_row(where, {key: cell for key, cell in zip(header, cells, strict=False) if key.strip()})
+            yield make_row(where, {key: cell for key, cell in zip(header, cells, strict=False) if key.strip()}, note)
 
 
 def without_nulls(value: Any) -> Any:
@@ -86,14 +121,32 @@ def without_nulls(value: Any) -> Any:
     return value
 
 
-def read_parquet(name: str, file: IO[bytes]) -> Iterator[Row]:
-    import pyarrow.parquet  # slow to import, and most runs never need it
+def read_batches(file: IO[bytes], head: bytes) -> Iterator[Any]:
+    import pyarrow.ipc
+    import pyarrow.parquet
+
+    if head.startswith(PARQUET):
+        parquet = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        yield from parquet.iter_batches(batch_size=BATCH_ROWS, use_threads=False)
+        return
+    options = pyarrow.ipc.IpcReadOptions(use_threads=False)
+    if head.startswith(ARROW_FILE):
+        reader = pyarrow.ipc.open_file(file, options=options)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        batches = pyarrow.ipc.open_stream(file, options=options)
+    for batch in batches:
+        batch.validate(full=True)  # unlike parquet's, these bytes are used as they are
+        yield from (batch.slice(first, BATCH_ROWS) for first in range(0, len(batch), BATCH_ROWS))
+
+
+def read_columnar(name: str, file: IO[bytes], head: bytes) -> Iterator[Row]:
+    import pyarrow  # slow to import, and most runs never need it
 
     try:
-        parquet = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        batches = parquet.iter_batches(batch_size=64, use_threads=False)
-        values = (value for batch in batches for value in batch.to_pylist(maps_as_pydicts="strict"))
+        values = (value for batch in read_batches(file, head) for value in batch.to_pylist(maps_as_pydicts="strict"))
         for number, value in enumerate(values, 1):
             yield make_row(f"{name}: row {number}", without_nulls(value))
     except (pyarrow.ArrowException, KeyError) as error:
-        raise InputError(f"{name}: not a readable parquet file: {error}") from None
+        kind = "parquet" if head.startswith(PARQUET) else "Arrow"
+        raise InputError(f"{name}: not a readable {kind} file: {error}") from None

@@ -49,6 +49,11 @@ class Vocabulary:
         self.normalizer = tokenizer.normalizer or normalizers.Sequence([])
         self.mending_normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), self.normalizer])
 
+    def id_of(self, control_token: str) -> int:
+        token = self.tokenizer.token_to_id(control_token)
+        assert token is not None
+        return token
+
     def escape(self, value: Any) -> Any:
         """A copy of a JSON value in which no string spells a control token, or can once the template adds to it."""
         if isinstance(value, str):

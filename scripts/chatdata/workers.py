@@ -24,6 +24,7 @@ def start_worker(encoder: Encoder) -> None:
     global worker_encoder
     worker_encoder = encoder
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=end_with_parent, daemon=True).start()
 
 
@@ -53,6 +54,7 @@ def chunks_of(rows: Iterable[Row]) -> Iterator[list[Row]]:
 def encode_rows(encoder: Encoder, rows: Iterator[Row], workers: int) -> Generator[Outcome, None, None]:
     # The first rows are done here: a small file needs no processes, and they inherit an encoder that is set up.
     yield from map(encoder.encode, rows if workers == 1 else itertools.islice(rows, 32))
+    others = set(multiprocessing.active_children())
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), start_worker, (encoder,))
     pending: deque[Future[list[Outcome]]] = deque()
     try:
@@ -64,5 +66,9 @@ def encode_rows(encoder: Encoder, rows: Iterator[Row], workers: int) -> Generato
             yield from pending.popleft().result()
     except BrokenProcessPool:
         raise RunError("a worker process was killed, perhaps for lack of memory. Try fewer --workers.") from None
+    except BaseException:  # a signal or a bad row: nobody waits for the rows in flight, which may take minutes
+        for worker in set(multiprocessing.active_children()) - others:
+            worker.kill()
+        raise
     finally:
         pool.shutdown(cancel_futures=True)

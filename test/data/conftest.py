@@ -1,10 +1,12 @@
 import functools
 import shutil
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 from chat_helpers import PUBLIC_DATA, Model, jsonl
+from chatdata import checkpoint
 from chatdata.cli import main
 from chatdata.shards import read_shards
 from chatdata.tiny_tokenizer import write_tiny_tokenizer
@@ -12,6 +14,16 @@ from qwen_tokenizer import write_qwen_tokenizer
 
 # Runs of new lines become single tokens, as in real vocabularies, so that a prompt is not always a token prefix.
 TINY_TEXT = "system user assistant the weather in Oslo is cold\n\n\n Hello there\n\n\n What is one and two\n\n"
+
+
+PARSED = {}
+
+
+def load_tokenizer_once(path, settings, load=checkpoint.load_tokenizer):
+    key = zlib.crc32(path.read_bytes()), repr(settings)
+    if key not in PARSED:
+        PARSED[key] = load(path, settings)
+    return PARSED[key]
 
 
 def download_tokenizer(repository, folder):
@@ -52,6 +64,14 @@ def models(tmp_path_factory):
         return Model(folder)
 
     return lambda name: load(name) or pytest.skip(f"{name} could not be downloaded")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def tokenizers_are_parsed_once():
+    """Qwen's takes seconds."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(checkpoint, "load_tokenizer", load_tokenizer_once)
+        yield
 
 
 @pytest.fixture

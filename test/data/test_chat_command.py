@@ -236,7 +236,7 @@ def test_a_failed_run_leaves_the_earlier_output_as_it_was(model, tokenize, write
     assert contents(tmp_path / "out") == before
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_stopped_run_leaves_no_shard_and_no_worker(stop, model, tokenize, write, tmp_path):
     arguments = command(model, tmp_path, "--workers=2", "/dev/stdin")
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
@@ -280,6 +280,9 @@ def test_ten_times_the_input_takes_no_more_memory(suffix, model, write, tmp_path
         (["--loss=user"], "--loss: invalid choice"),
         (["--column=reply"], "NAME=COLUMN"),
         (["--encoding=hex"], "--encoding: expected a text encoding"),
+        (["--weight=chats.jsonl"], "--weight: expected SOURCE=X"),
+        (["--weight=chats.jsonl=-1"], "--weight: expected SOURCE=X"),
+        (["--weight=other.jsonl=2"], "expected one of the sources"),
         (["--split=test"], "need --dataset"),
         (["--model=nowhere"], "--model nowhere: no such folder"),
         (["--template=nowhere"], "nowhere: cannot be read"),

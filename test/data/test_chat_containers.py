@@ -7,10 +7,11 @@ import io
 import json
 
 import pyarrow
+import pyarrow.ipc
 import pyarrow.parquet
 import pytest
-from chat_helpers import assistant, call, chat, jsonl, pair, tool, user
-from chatdata import json_rows
+from chat_helpers import END, assistant, call, chat, jsonl, pair, tool, user
+from chatdata import containers, json_rows
 from chatdata.rows import MAX_NESTING, MAX_ROW_CHARACTERS
 
 PAIRS = [("Größe, bitte?", 'Say "big";\n\nthen\tstop'), ("Line\u2028separator €", "007"), ("a|b", "[not JSON]")]
@@ -29,6 +30,17 @@ def parquet(rows):
     buffer = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), buffer, row_group_size=2)
     return buffer.getvalue()
+
+
+def arrow(rows, writer):
+    buffer, table = io.BytesIO(), pyarrow.Table.from_pylist(rows)
+    with writer(buffer, table.schema) as file:
+        file.write_table(table, max_chunksize=2)
+    return buffer.getvalue()
+
+
+def zstd(text):
+    return pyarrow.compress(text.encode(), "zstd", asbytes=True)
 
 
 def crlf(text):
@@ -65,6 +77,13 @@ OTHERS = {
     "json cells.csv": table([[json.dumps(row["messages"])] for row in ROWS], ["messages"]),
     "pandas cells.csv": table([[index, row["messages"]] for index, row in enumerate(ROWS)], ["", "messages"]),
     "a.parquet": parquet(ROWS),
+    "stream.arrow": arrow(ROWS, pyarrow.ipc.new_stream),
+    "file.arrow": arrow(ROWS, pyarrow.ipc.new_file),
+    "a.csv.zst": zstd(table()),
+    "two frames.jsonl.zst": zstd(jsonl(ROWS[:1])) + zstd(jsonl(ROWS[1:])),
+    "lines.txt": LINES,
+    "lists.json": json.dumps([row["messages"] for row in ROWS], indent=1),
+    "lists on one line.json": json.dumps([row["messages"] for row in ROWS]),
 }
 
 
@@ -105,9 +124,40 @@ def test_folders_and_globs_are_read_in_name_order(tokenize, write, clean, tmp_pa
     write(ROWS[:1], "my [data]/a.jsonl")
     write("notes", "my [data]/README.md")
     write("{", "my [data]/.cache/x.json")
-    assert tokenize(tmp_path / "my [data]").train == clean
+    result = tokenize(tmp_path / "my [data]")
+    assert result.train == clean
+    assert f"files passed over (name one to read it): {tmp_path}/my [data]/README.md\n" in result.stdout
     assert tokenize(tmp_path / "my*/**/*.jsonl").train == [clean[0], clean[2]]
     assert "no such file" in tokenize(tmp_path / "*.csv", status=2).stderr
+
+
+def test_a_saved_data_set_with_splits_gives_its_training_split(tokenize, write, clean, tmp_path):
+    write("{}", "saved/dataset_dict.json")
+    write(arrow(ROWS[:2], pyarrow.ipc.new_stream), "saved/train/data-00000-of-00001.arrow")
+    held_out = write(arrow(ROWS[2:], pyarrow.ipc.new_stream), "saved/test/data-00000-of-00001.arrow")
+    result = tokenize(tmp_path / "saved")
+    assert result.train == clean[:2]
+    assert str(held_out) in result.stdout
+
+
+def test_a_text_file_is_one_document_however_large(model, tokenize, write, tmp_path, monkeypatch):
+    texts = ["Text\n\nA prompt, and no completion.\n", "[1] A note\n" * 9]
+    for number, text in enumerate(texts):
+        write(crlf(text).encode("utf-8-sig"), f"books/{number}.txt")
+    assert tokenize(tmp_path / "books").train == [model.encode({"text": text}) for text in texts]
+    monkeypatch.setattr(containers, "DOCUMENT_BLOCK", 30)
+    blocks = tokenize(tmp_path / "books/1.txt").train
+    assert len(blocks) == 3
+    assert "".join(model.decode(row["input_ids"]) for row in blocks) == texts[1] + END
+
+
+def test_quotes_that_are_text_can_be_named_so(model, tokenize, write):
+    path = write('prompt,completion\nSong?,"Row\nNail?,3"\n', "a.csv")
+    assert "add --quotes off" in tokenize(path).stdout
+    assert tokenize(path, "--quotes=off").train == [
+        model.encode(pair("Song?", '"Row')),
+        model.encode(pair("Nail?", '3"')),
+    ]
 
 
 def test_another_encoding_is_named_not_guessed(tokenize, write, clean):
@@ -137,6 +187,11 @@ DAMAGED = {
     "cut.parquet": (parquet(ROWS)[:-9], "not a readable parquet file"),
     "text.parquet": (LINES, "not a parquet file"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-12], "cannot be read"),
+    "cut.jsonl.zst": (zstd(LINES)[:-12], "cannot be read"),
+    "cut.arrow": (arrow(ROWS, pyarrow.ipc.new_file)[:-9], "not a readable Arrow file"),
+    "cut stream.arrow": (arrow(ROWS, pyarrow.ipc.new_stream)[:-30], "cannot be read"),
+    "text.arrow": (LINES, "not an Arrow file"),
+    "latin.txt": ("Größe".encode("cp1252"), ":1: invalid Unicode"),
     "cut utf16.jsonl": (LINES.encode("utf-16")[:-1], "--encoding"),
     "cells.csv": (table() + "a,b,c\n", ":7: wrong number of cells: expected 2, found 3"),
     "quote.csv": (table() + 'a,"b\nc,d\n', ":7: invalid CSV"),

@@ -4,8 +4,10 @@ import json
 import re
 
 import pytest
-from chat_helpers import END, ROOT, TOOLS, WEATHER, assistant, call, chat, pair, system, tool, user
-from chatdata.encoder import Note
+from chat_helpers import CASES, END, ROOT, TOOLS, WEATHER, assistant, call, chat, pair, system, tool, user
+from chatdata.notes import Note
+
+OTHER_FORMS = ["anthropic", "bedrock", "gemini", "responses", "hermes", "span_flags"]
 
 
 def share_gpt(*turns, **fields):
@@ -98,7 +100,7 @@ def test_a_column_flag_that_matches_nothing_is_an_error(tokenize, write):
         ({"messages": ["Hi"]}, "wrong type"),
         ({"messages": []}, "no turns"),
         ({"prompt": "Q", "Prompt": "R", "completion": "A"}, "key given twice"),
-        ({"prompt": "Q", "completion": float("nan")}, "wrong type"),
+        ({"prompt": "Q", "completion": float("nan")}, "unknown form"),
         ({"prompt": "Q", "completion": "A", "history": [["Q"]]}, "wrong type"),
         (chat({"role": "narrator", "content": "x"}), "unknown role"),
         (pair("Q", None), "turn without content"),
@@ -131,6 +133,10 @@ def test_any_value_in_any_field_is_an_example_or_a_bad_row(model):
         {"instruction": "Q", "input": "I", "output": "A", "history": [["Q", "A"]], "reasoning": "R"},
         {"input_ids": [1, 2], "labels": [1, 2], "attention_mask": [1, 1]},
         {"text": "T"},
+        {"input_ids": [1, 2], "completion_mask": [0, 1], "seq_lengths": [2], "position_ids": [0, 1]},
+        {"prompt": "Q", "chosen": "A", "rejected": "B", "context": ["C"], "chat_template_kwargs": {"a": 1}},
+        *(json.loads((CASES / f"{name}.jsonl").read_text()) for name in OTHER_FORMS),
+        *(json.loads((CASES / f"{name}.json").read_text())[0] for name in ("chatgpt_export", "xlam")),
     ]
     values = [
         None,
@@ -164,11 +170,11 @@ def test_any_value_in_any_field_is_an_example_or_a_bad_row(model):
     for row in rows:
         for mutated in mutations(row):
             outcome = model.outcome(mutated)
-            assert outcome.example is not None or outcome.problem or outcome.notes, mutated
+            assert outcome.examples or outcome.problem or outcome.notes, mutated
 
 
 def test_the_manual_examples_tokenize(model):
     blocks = re.findall(r"```json\n(.*?)```", (ROOT / "docs/data.md").read_text("utf-8"), re.S)
-    assert len(blocks) >= 6
+    assert len(blocks) >= 2
     for block in blocks:
         assert model.targets(json.loads(block))

@@ -5,9 +5,23 @@ import random
 import re
 
 import pytest
-from chat_helpers import ALL_MODELS, END, THINKING_MODELS, TOOLS, assistant, call, chat, pair, system, tool, user
-from chatdata.encoder import Note
-from chatdata.forms import Chat
+from chat_helpers import (
+    ALL_MODELS,
+    END,
+    THINKING_MODELS,
+    TOGETHER,
+    TOOLS,
+    answers_in,
+    assistant,
+    call,
+    chat,
+    pair,
+    system,
+    tool,
+    user,
+)
+from chatdata.conversation import Chat
+from chatdata.notes import Note
 
 thinking_models = pytest.mark.parametrize("model", THINKING_MODELS, indirect=True)
 all_models = pytest.mark.parametrize("model", ALL_MODELS, indirect=True)
@@ -18,7 +32,7 @@ THREE_ANSWERS = chat(user("1?"), assistant("A"), user("2?"), assistant("B", weig
 @pytest.mark.parametrize("thinking", [False, True])
 def test_first_target_is_the_first_token_that_the_model_generates(model, thinking):
     row = model.encode(chat(user("Hi"), assistant("Hello", reasoning_content="Greet." if thinking else "")))
-    prompt = model.encoders["{}"].template.render(Chat([user("Hi")]), thinking, add_generation_prompt=True)
+    prompt = model.encoders["{}"].chats.template.render(Chat([user("Hi")]), thinking, add_generation_prompt=True)
     first = next(position for position, label in enumerate(row["labels"]) if label != -100)
     assert model.decode(row["input_ids"][:first]) == prompt
     assert model.decode(row["labels"][first:-1]) == ("Greet.\n</think>\n\n" if thinking else "") + "Hello" + END
@@ -36,7 +50,7 @@ def test_every_whole_answer_supervises_its_end_token(model):
     row = chat(user("1?"), assistant("A"), user("2?"), assistant(" "), user("3?"), assistant("C"))
     assert model.targets(row) == ["A" + END, END, "C" + END]
     assert model.encode(row)["labels"][-2:] == [model.tokenizer.token_to_id(END), -100]
-    assert model.outcome(row).notes == {Note.EMPTY_ANSWER}
+    assert model.outcome(row).notes - {Note.ANSWERS_APART} == {Note.EMPTY_ANSWER}
 
 
 @thinking_models
@@ -173,22 +187,41 @@ def test_mask_of_random_chats(model):
         messages = random_chat(generator, reasoning=True)
         if model.folder.name == "SmolLM2":  # its template has no tool calls
             messages = [{**message, "tool_calls": None} for message in messages]
-        row = model.encode(chat(*messages))
+        row = model.encode(chat(*messages), **TOGETHER)
         weights = [message["weight"] for message in messages if message["role"] == "assistant"]
         assert row["labels"] == chatml_labels(model, row["input_ids"], weights), messages
+
+
+@thinking_models
+@pytest.mark.parametrize("thinking", ["on", "off"])
+def test_each_answer_of_a_random_chat_is_taught_once_as_it_will_be_generated(model, thinking):
+    """That is, with the tokens and the context that it has while it is the last turn."""
+    generator = random.Random(3)
+    for _ in range(15):
+        messages = random_chat(generator, reasoning=True)
+        ends = [turn + 1 for turn, message in enumerate(messages) if message.get("weight")]
+        alone = [model.encode(chat(*messages[:end]), thinking=thinking, loss="last") for end in ends]
+        assert answers_in(model.examples(chat(*messages), thinking=thinking)) == answers_in(alone), messages
+
+
+@pytest.mark.parametrize("model", ["strict"], indirect=True)
+def test_an_earlier_answer_that_does_not_fit_with_its_reasoning_is_counted(model):
+    row = chat(user("1?"), assistant("A", reasoning_content="so " * 99), user("2?"), assistant("B"))
+    assert model.targets(row, max_tokens=60) == ["B" + END]
+    assert model.outcome(row, max_tokens=60).notes == {Note.EARLIER_TOO_LONG}
 
 
 @pytest.mark.parametrize("model", ["tiny", "strict", "Qwen3.5-9B"], indirect=True)
 def test_a_random_long_chat_keeps_as_many_whole_turns_as_fit(model):
     generator = random.Random(2)
     for _ in range(30):
-        messages = [{**message, "weight": 1} for message in random_chat(generator, reasoning=False)]
+        messages = [{**message, "weight": None} for message in random_chat(generator, reasoning=False)]
         ends = [turn + 1 for turn, message in enumerate(messages) if message["role"] == "assistant"]
-        prefixes = [model.encode(chat(*messages[:end])) for end in [*ends, len(messages)]]
+        prefixes = [model.encode(chat(*messages[:end]), **TOGETHER) for end in [*ends, len(messages)]]
         limit = generator.choice([40, 80, 120])
         fitting = [prefix for prefix in prefixes if len(prefix["input_ids"]) <= limit]
         if fitting:
-            assert model.encode(chat(*messages), max_tokens=limit) == fitting[-1]
+            assert model.encode(chat(*messages), max_tokens=limit, **TOGETHER) == fitting[-1]
         else:
             assert model.outcome(chat(*messages), max_tokens=limit).notes == {Note.NO_ANSWER_FITS}
 

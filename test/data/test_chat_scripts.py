@@ -69,8 +69,9 @@ def hub(repositories):
         def do_GET(self):
             commit, body = self.answer(unquote(urlsplit(self.path).path))
             body = body.encode() if isinstance(body, str) else body
-            self.send_response(200 if commit else 404)
-            self.send_header(*(("X-Repo-Commit", commit) if commit else ("X-Error-Code", "RepoNotFound")))
+            status, error = (403, "GatedRepo") if "gated" in self.path else (404, "RepoNotFound")
+            self.send_response(200 if commit else status)
+            self.send_header(*(("X-Repo-Commit", commit) if commit else ("X-Error-Code", error)))
             self.send_header("ETag", hashlib.sha1(body).hexdigest())
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
@@ -134,7 +135,22 @@ def test_prepare_ultrachat_works_offline_from_the_cache(script, repositories, wr
 
 def test_a_download_that_fails_says_why(script, hub):
     assert "not on the hub" in script("download.sh", "no/such", status=2, **hub.environment).stderr
+    assert "Accept its terms" in script("download.sh", "a/gated", status=2, **hub.environment).stderr
     assert "the download failed" in script("download.sh", MODEL[1], status=1).stderr
+
+
+def test_no_script_prints_an_escape_code_of_a_name_or_a_value(script, model_copy, tokenize, write):
+    clear = "\x1b[2J"
+    folder = write([{**pair("Q", "A"), clear: 1}], f"a{clear}/chats{clear}.jsonl").parent
+    write("notes", f"a{clear}/notes{clear}.md")
+    good = tokenize(folder, "--show=1", "--weight", f"{folder}=2", "--ignore-column", f"other{clear}")
+    printed = [good.stdout, good.stderr, tokenize(write([{clear: 1}], clear), status=2).stderr]
+    write([{"added_tokens_decoder": {"9999": {"content": clear}}}], "model/tokenizer_config.json")
+    printed.append(tokenize(folder, "--model", model_copy, status=2).stderr)
+    printed.append(script("download.sh", "a/b", "c", clear, status=2).stderr)
+    for text in printed:
+        assert "\x1b" not in text
+        assert "\\x1b[2" in text
 
 
 def test_a_data_set_splits_and_subsets(model, tokenize, write, tmp_path):

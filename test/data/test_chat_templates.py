@@ -9,6 +9,7 @@ from chat_helpers import (
     END,
     QWEN_RELEASES,
     THINKING_MODELS,
+    TOGETHER,
     TOOLS,
     assistant,
     call,
@@ -19,7 +20,7 @@ from chat_helpers import (
     tool,
     user,
 )
-from chatdata.encoder import Note
+from chatdata.notes import Note
 
 PLAIN = [system("Be brief."), user(" Größe?\n"), assistant("\n Big. "), user("e\u0301 नमस्ते 👩‍🔬"), assistant("42")]
 REASONED = [
@@ -67,7 +68,8 @@ def test_the_rebuilt_qwen_tokenizer_has_the_published_ids(models):
 @pytest.mark.parametrize("tools", [None, TOOLS], ids=["no tools", "tools"])
 def test_ids_equal_transformers_under_each_release_own_template(model, tools, expected_ids):
     for messages in (PLAIN, REASONED, CALLING, PLAIN[:-1]):
-        assert model.encode(chat(*messages, tools=tools))["input_ids"] == expected_ids(model, messages, tools)
+        ids = model.encode(chat(*messages, tools=tools), **TOGETHER)["input_ids"]
+        assert ids == expected_ids(model, messages, tools)
 
 
 @pytest.mark.parametrize("model", ["tiny", "Qwen3.8-27B"], indirect=True)
@@ -83,16 +85,18 @@ def test_options_reach_the_template(model, expected_ids):
 
 @pytest.mark.parametrize("model", ["strict", "Qwen3.6-27B"], indirect=True)
 def test_earlier_reasoning_is_counted_when_lost_and_can_be_kept(model):
-    assert model.outcome(chat(*REASONED)).notes == {Note.REASONING_LOST}
-    assert model.targets(chat(*REASONED))[0] == "Yes." + END
-    assert model.targets(chat(*REASONED), earlier_reasoning="keep")[0] == "First.\n</think>\n\nYes." + END
+    assert model.outcome(chat(*REASONED), **TOGETHER).notes == {Note.REASONING_LOST}
+    assert model.targets(chat(*REASONED), **TOGETHER)[0] == "Yes." + END
+    for options, examples in (({}, 2), ({"earlier_reasoning": "keep"}, 1)):
+        assert model.targets(chat(*REASONED), **options)[0] == "First.\n</think>\n\nYes." + END
+        assert len(model.examples(chat(*REASONED), **options)) == examples
 
 
 @pytest.mark.parametrize("model", THINKING_MODELS, indirect=True)
 def test_thinking_off_removes_reasoning_and_says_so(model):
     bare = chat(user("One?"), assistant("Yes."), user("Two?"), assistant("No."))
     assert model.encode(chat(*REASONED), thinking="off") == model.encode(bare)
-    assert model.outcome(chat(*REASONED), thinking="off").notes == {Note.REASONING_OFF}
+    assert model.outcome(chat(*REASONED), thinking="off").notes - {Note.ANSWERS_APART} == {Note.REASONING_OFF}
 
 
 def as_openai(row):
@@ -101,11 +105,12 @@ def as_openai(row):
         assert not row["input"]
         return pair(row["instruction"], row["output"])["messages"], None
     messages = []
-    for turn in row.get("conversations", []):
+    roles = {"system": system, "human": user, "gpt": assistant, "observation": tool}
+    for turn in [*row.get("conversations", []), *([row["chosen"]] if "chosen" in row else [])]:
         if turn["from"] == "function_call":
             messages.append(assistant("", tool_calls=[{"type": "function", "function": json.loads(turn["value"])}]))
         else:
-            messages.append({"human": user, "gpt": assistant, "observation": tool}[turn["from"]](turn["value"]))
+            messages.append(roles[turn["from"]](turn["value"]))
     for turn in row.get("messages", []):
         if isinstance(turn["content"], list):
             text, reasoning, calls = (
@@ -126,12 +131,14 @@ def test_published_chats_tokenize_as_transformers_renders_them(model, tokenize, 
     for path in sorted(folder.iterdir()):
         text = path.read_text("utf-8")
         for row in json.loads(text) if path.suffix == ".json" else map(json.loads, text.splitlines()):
+            if row.get("label") is False:
+                continue
             messages, tools = as_openai(row)
             # SmolLM2's template has no tool calls, so a chat whose answers are all calls has nothing to learn from.
             if model.folder.name != "SmolLM2" or any(m["role"] == "assistant" and m["content"] for m in messages):
                 expected.append(expected_ids(model, messages, tools))
-    assert len(expected) == (1245 if model.folder.name == "SmolLM2" else 1256)
-    result = tokenize(folder, "--workers=2")
+    assert len(expected) == (1135 if model.folder.name == "SmolLM2" else 1146)
+    result = tokenize(folder, "--workers=2", "--earlier-answers=together")
     assert [row["input_ids"] for row in result.train] == [ids for ids in expected if len(ids) <= 8192]
 
 

@@ -104,8 +104,8 @@ static void impossible_contents_are_refused_despite_good_checksums(void) {
     SmallShard wraps = small_shard(1), newer = small_shard(1), unmasked = small_shard(1);
     wraps.header.n_tokens += 1ull << 62;  // the same size in bytes, modulo 2^64
     CHECK_REFUSED(write_and_open(wraps), "*the header is impossible*");
-    newer.header.version = 2;
-    CHECK_REFUSED(write_and_open(newer), "*version 1, found version 2*");
+    newer.header.version = 3;
+    CHECK_REFUSED(write_and_open(newer), "*version 1 to 2, found version 3*");
     unmasked.tokens[1] = unmasked.tokens[4] = unmasked.tokens[5] = 0;  // an example's first token keeps its bit
     CHECK_REFUSED(write_and_open(unmasked), "./train_*.bin: no token of these 2 examples is a target*");
 }
