@@ -13,6 +13,7 @@ import sys
 import tempfile
 import zipfile
 import zlib
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,29 +28,43 @@ Tensors = dict[str, torch.Tensor]
 
 CHAT_TOKENS = 256
 CHATS_FOR_INPUTS, CHATS_FOR_LOSS = 24, 8
-DAMPING = 0.1  # of the inputs' median square. A few thousand tokens leave some directions unseen.
+DAMPING = 0.5  # of the inputs' median square. A few thousand tokens leave some directions unseen.
 BAND = 64  # columns whose errors reach the later ones in one product
 STEP_RANGE = (0.02, 2.0)  # in deviations of a row
 SIZE_TOLERANCE = 0.01
 STEPS_FOLDER = "steps/"
 
 
-def input_moments(model: Any, rows: list[Row]) -> Tensors:
-    """The sum of x^T x over the inputs x of each matrix."""
-    moments: Tensors = {}
+@dataclass
+class Plan:
+    spread: torch.Tensor  # (columns, columns), see error_spread()
+    coarseness: torch.Tensor  # (rows) each one's step, as a multiple of the usual
+
+
+def moments_of(model: Any, rows: list[Row]) -> tuple[Tensors, Tensors]:
+    """For each matrix, the sum of x^T x over its inputs x, and of the squares of each output's gradient."""
+    inputs: Tensors = {}
+    outputs: Tensors = {}
     names = {weight: name for name, weight in model.named_parameters()}  # a tied head has the embedding's
 
-    def add(name: str, _module: Any, inputs: tuple[torch.Tensor]) -> None:
-        x = inputs[0].flatten(0, -2)
-        moments[name] = x.T @ x + moments.get(name, 0)
+    def add_gradient(name: str, gradient: torch.Tensor) -> None:
+        outputs[name] = gradient[0].square().sum(0) + outputs.get(name, 0)
+
+    def add_input(name: str, _module: Any, arguments: tuple[torch.Tensor], output: torch.Tensor) -> None:
+        x = arguments[0][0].detach()
+        inputs[name] = x.T @ x + inputs.get(name, 0)
+        output.register_hook(partial(add_gradient, name))  # type: ignore[no-untyped-call]
 
     linears = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
-    hooks = [module.register_forward_pre_hook(partial(add, names[module.weight])) for module in linears]
+    hooks = [module.register_forward_hook(partial(add_input, names[module.weight])) for module in linears]
+    model.requires_grad_(False).enable_input_require_grads()
     for row in rows:
-        model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False)
+        ids = torch.tensor([row["input_ids"]])
+        with torch.enable_grad():  # type: ignore[no-untyped-call]
+            model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
     for hook in hooks:
         hook.remove()
-    return moments
+    return inputs, outputs
 
 
 def error_spread(moments: torch.Tensor) -> torch.Tensor:
@@ -59,12 +74,24 @@ def error_spread(moments: torch.Tensor) -> torch.Tensor:
     return upper.float()
 
 
-def round_matrix(weight: torch.Tensor, spread: torch.Tensor, step: float) -> tuple[torch.Tensor, Tensors]:
+def plan_rounding(weights: Tensors, inputs: Tensors, outputs: Tensors) -> dict[str, Plan]:
+    """An error costs loss by its square, its input's and its output's gradient's. Costly rows get finer steps."""
+    spreads, log_costs = {name: error_spread(inputs[name]) for name in weights}, {}
+    for name, weight in weights.items():
+        input_square = inputs[name].diag().median() / spreads[name].diag().median() ** 2
+        gradient_squares = outputs[name] + outputs[name].median()  # a row that these chats leave idle still counts
+        log_costs[name] = (weight.float().var(1) * input_square * gradient_squares).clamp_min(1e-30).log()
+    usual = torch.cat(list(log_costs.values())).median()
+    return {name: Plan(spreads[name], (0.4 * (usual - log_costs[name])).exp().clamp(0.2, 1.4)) for name in weights}
+
+
+def round_matrix(weight: torch.Tensor, plan: Plan, step: float) -> tuple[torch.Tensor, Tensors]:
     """Whole numbers, and the factors by row and by column that make them the weight again."""
+    spread = plan.spread
     # An error that later columns cannot make up for costs most, so such a column gets finer steps.
     columns = (spread.diag() / spread.diag().median()).clamp(0.1, 3) ** 0.7
     scaled = weight.float() / columns
-    rows = (scaled.std(1) * step).maximum(scaled.abs().amax(1) / 120).clamp_min(1e-12)
+    rows = (scaled.std(1) * step * plan.coarseness).maximum(scaled.abs().amax(1) / 120).clamp_min(1e-12)
     left = (weight.float() / rows[:, None]).T.contiguous()  # (columns, rows); a column turns into its error
     steps, shares = torch.empty_like(left), spread / spread.diag()[:, None]
     for first in range(0, len(left), BAND):
@@ -77,11 +104,11 @@ def round_matrix(weight: torch.Tensor, spread: torch.Tensor, step: float) -> tup
     return steps.T.to(torch.int8).contiguous(), {"rows": rows, "columns": columns}
 
 
-def write_archive(file: Path, folder: Path, tensors: Tensors, spreads: Tensors, step: float) -> None:
-    kept = {name: value for name, value in tensors.items() if name not in spreads}
+def write_archive(file: Path, folder: Path, tensors: Tensors, plans: dict[str, Plan], step: float) -> None:
+    kept = {name: value for name, value in tensors.items() if name not in plans}
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, spread in spreads.items():
-            steps, factors = round_matrix(tensors[name], spread, step)
+        for name, plan in plans.items():
+            steps, factors = round_matrix(tensors[name], plan, step)
             coder = zlib.compressobj(strategy=zlib.Z_HUFFMAN_ONLY)  # looking for repeats in noise only costs bits
             coded = coder.compress(steps.numpy().tobytes()) + coder.flush()
             archive.writestr(STEPS_FOLDER + name, coded, zipfile.ZIP_STORED)
@@ -92,14 +119,14 @@ def write_archive(file: Path, folder: Path, tensors: Tensors, spreads: Tensors, 
                 archive.write(path, path.name)
 
 
-def write_to_fit(file: Path, folder: Path, tensors: Tensors, spreads: Tensors, size: float) -> float:
+def write_to_fit(file: Path, folder: Path, tensors: Tensors, plans: dict[str, Plan], size: float) -> float:
     """Returns the step. Doubling it saves about one bit a weight, and 4.13 deviations would leave none."""
-    weights = sum(tensors[name].numel() for name in spreads)
+    weights = sum(tensors[name].numel() for name in plans)
     aim = size * (1 - SIZE_TOLERANCE / 2)
     step: float = 4.13 / 2 ** min(8 * aim / weights, 8)
     for _ in range(8):
         step = min(max(step, STEP_RANGE[0]), STEP_RANGE[1])
-        write_archive(file, folder, tensors, spreads, step)
+        write_archive(file, folder, tensors, plans, step)
         found = file.stat().st_size
         if found <= size and (found >= size * (1 - SIZE_TOLERANCE) or step == STEP_RANGE[0]):
             return step
@@ -120,12 +147,13 @@ def pack(folder: Path, chats: Path, file: Path, megabytes: float) -> None:
             raise CheckFailed(f"{chats}: expected more than {CHATS_FOR_LOSS} chats, found {len(rows)}.")
         rows, held_out = rows[:-CHATS_FOR_LOSS][:CHATS_FOR_INPUTS], rows[-CHATS_FOR_LOSS:]
         model = reference.load_model(folder)
-        moments = input_moments(model, rows)
         files = map(safetensors.torch.load_file, folder.glob("*.safetensors"))
         tensors = {name: value for loaded in files for name, value in loaded.items()}
-        matrices = {name: moments[key] for name in tensors if (key := reference.text_name(name)) in moments}
-        spreads = {name: error_spread(value) for name, value in matrices.items()}
-        step = write_to_fit(work / "model.zip", folder, tensors, spreads, megabytes * 1e6)
+        inputs, outputs = moments_of(model, rows)
+        stored_as = {key: name for name in tensors if (key := reference.text_name(name)) in inputs}
+        by_key = plan_rounding({key: tensors[name] for key, name in stored_as.items()}, inputs, outputs)
+        plans = {stored_as[key]: plan for key, plan in by_key.items()}
+        step = write_to_fit(work / "model.zip", folder, tensors, plans, megabytes * 1e6)
         file.write_bytes((work / "model.zip").read_bytes())
         expand(file, work / "model")
         before, after = (reference.mean_loss(each, held_out) for each in (model, reference.load_model(work / "model")))

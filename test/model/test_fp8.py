@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from dataclasses import replace
 
 import check_model
 import pytest
@@ -16,27 +17,22 @@ from trainer import execute, random_rows
 TRAINING = ("--fp8", "--steps", 3, "--batch", 3, "--lr", 1e-3)
 
 
-def assert_emulated(launch, model, emulate, tokens, work):
-    """Where fp32's last bit flips one rounding, that flips others, until the two differ as much as FP8 is inexact.
-    So they cannot agree on every input; but with another recipe they would agree on none."""
-    errors = []
-    for seed in range(12):
-        rows = random_rows([tokens], SMALL.vocabulary, seed)
-        ours = check_model.trainer_step(launch, model, rows, work / str(seed))
-        emulated = Step(*reference.loss_and_gradients(emulate(reference.load_model(model)), rows))
-        errors.append(max(Errors.between(ours, emulated).gradients.values()))
-        if errors[-1] < 1e-2:
-            break
-    exact = Step(*reference.loss_and_gradients(reference.load_model(model), rows))
-    print(errors)
-    assert errors[-1] < 1e-2, errors
-    assert 0.03 < statistics.median(Errors.between(ours, exact).gradients.values()) < 0.3
-
-
-@pytest.mark.parametrize("spec", [SMALL, PRESETS["qwen3"]], ids=["qwen3_5", "qwen3"])
+@pytest.mark.parametrize("spec", [SMALL, replace(PRESETS["qwen3"], layers=1)], ids=["qwen3_5", "qwen3"])
 def test_the_recipe_is_the_one_that_pytorch_emulates(cpu, tiny_model, tmp_path, spec):
-    model = tiny_model(spec, hidden=32, ffn=144, heads=2, kv_heads=1, layers=2)
-    assert_emulated([cpu.program, "--fp8"], model, use_fp8, 128, tmp_path)
+    """Where fp32's last bit flips one rounding, that flips others, so about a third of all inputs agree only roughly.
+    With another recipe, even for one tensor, none would agree closely."""
+    model = tiny_model(spec, hidden=32, ffn=144, heads=2, kv_heads=1)
+    references = use_fp8(reference.load_model(model)), reference.load_model(model)
+    worst = []
+    for seed in range(16):
+        rows = random_rows([128], SMALL.vocabulary, seed)  # no padding, whose rows would count towards the scales
+        ours = check_model.trainer_step([cpu.program, "--fp8"], model, rows, tmp_path / str(seed))
+        steps = (Step(*reference.loss_and_gradients(each, rows)) for each in references)
+        to_emulated, to_exact = (Errors.between(ours, step).gradients.values() for step in steps)
+        assert 0.03 < statistics.median(to_exact) < 0.3, seed
+        assert statistics.median(to_emulated) < 0.75 * statistics.median(to_exact), seed
+        worst.append(max(to_emulated))
+    assert sum(error < 1e-2 for error in worst) >= len(worst) / 4, worst
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
