@@ -80,7 +80,7 @@ unit-tests: $(unit_tests)
 kernel-check: $(BUILD)/kernel_check $(BUILD)/libreference.so
 fp8-scalings: ; @echo "Nothing to build: finer FP8 scalings were slower and no better. See Evidence in docs/performance.md."
 
-$(BUILD)/train_qwen $(BUILD)/test/report/idle_run $(unit_tests): %: %.o $(objects)
+$(BUILD)/train_qwen $(BUILD)/test/report/idle_run $(BUILD)/test/model/fp8_products $(unit_tests): %: %.o $(objects)
 	@echo "  link $@"
 	@$(linker) $^ $(libs) -o $@
 

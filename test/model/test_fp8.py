@@ -5,16 +5,41 @@ import statistics
 from dataclasses import replace
 
 import check_model
+import numpy as np
 import pytest
 import reference
+import torch
 from check_model import Errors, Step
-from fp8_reference import use_fp8
-from helpers import SMALL, assert_tensors_close, read_tensors
+from fp8_reference import Product, use_fp8
+from helpers import SMALL, assert_tensors_close, build, read_tensors
 from make_tiny_model import PRESETS
 from safetensors.torch import save_file
 from trainer import execute, random_rows
 
 TRAINING = ("--fp8", "--steps", 3, "--batch", 3, "--lr", 1e-3)
+
+
+def test_single_products_equal_pytorchs_on_every_seed(build_folder, tmp_path):
+    """On equal inputs every rounding is the same, and only the order of fp32's sums differs."""
+    program = build_folder / "cpu-fp32/test/model/fp8_products"
+    build(build_folder, "fp32", program)
+    rows, width_in, width_out = 128, 48, 144
+    for seed in range(16):
+        torch.manual_seed(seed)
+        inputs = {
+            "x": torch.randn(rows, width_in) ** 3,  # with outliers
+            "weight": (0.02 * torch.randn(width_out, width_in)).bfloat16().float(),  # with ties
+            "d_y": torch.randn(rows, width_out) * 10 ** -(3 + 6 * torch.rand(rows, 1)),  # some rows underflow
+        }
+        for name, values in inputs.items():
+            values.numpy().tofile(tmp_path / name)
+        execute([program, rows, width_in, width_out], cwd=tmp_path).succeeded()
+        x, weight, d_y = inputs.values()
+        y = Product.apply(x.requires_grad_(), weight.requires_grad_())
+        y.backward(d_y)
+        expected = {"y": y.detach().flatten(), "d_x": x.grad.flatten(), "d_weight": weight.grad.flatten()}
+        found = {name: torch.from_numpy(np.fromfile(tmp_path / name, np.float32)) for name in expected}
+        assert_tensors_close(found, expected, 1e-6)
 
 
 @pytest.mark.parametrize("spec", [SMALL, replace(PRESETS["qwen3"], layers=1)], ids=["qwen3_5", "qwen3"])
