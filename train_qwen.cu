@@ -192,7 +192,7 @@ static void declare_layer(Model *model, int l) {
         table->parameters[p].is_adaptable = role < N_PRODUCTS;
         // The gates are too sensitive for 8 bits, and their product is too small to gain from it.
         if (model->format != FORMAT_FLOATX && role < N_PRODUCTS && role != BA) {
-            table_use_fp8(table, layer->count[role] > 1);
+            table_cast_matrix(table, layer->count[role] > 1);
         }
     }
 }

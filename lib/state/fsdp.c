@@ -6,7 +6,7 @@
 #include "kernels/profile.h"
 #include "lib/ranks/ranks.h"
 #include "lib/ranks/watchdog.h"
-#include "lib/state/fp8_weights.h"
+#include "lib/state/cast_weights.h"
 
 static bool is_sharded(const Fsdp *fsdp) { return fsdp->state.topology.shard_ranks > 1; }
 static const UnitShape *shape_of(const Fsdp *fsdp, int unit) { return &fsdp->state.table->units[unit]; }
@@ -16,21 +16,21 @@ static void lay_out_slot(Fsdp *fsdp, Arena *arena, int s) {
     const ParameterTable *table = fsdp->state.table;
     const size_t ranks = fsdp->state.topology.shard_ranks, element_bytes = arena->floatx_bytes;
     const bool travels = topology_ranks(&fsdp->state.topology) > 1;
-    size_t weight_bytes = 0, gradient = 0, own_fp8 = 0;
+    size_t weight_bytes = 0, gradient = 0, own_bytes = 0;
     for (int u = 0; u < table->n_units; u++) {
         const UnitShape *unit = &table->units[u];
         const Share *share = &fsdp->state.shares[u];
         if (unit->slot != s) continue;
-        size_t fp8 = unit->n_fp8_groups > 0 ? share->size : 0;
-        if (is_sharded(fsdp)) weight_bytes = MAX(weight_bytes, (share->plain_size * element_bytes + fp8) * ranks);
+        size_t bytes = unit->n_cast_groups > 0 ? share->size : 0;
+        if (is_sharded(fsdp)) weight_bytes = MAX(weight_bytes, (share->plain_size * element_bytes + bytes) * ranks);
         if (!unit->n_trained) continue;
-        own_fp8 = MAX(own_fp8, fp8);
+        own_bytes = MAX(own_bytes, bytes);
         if (travels) weight_bytes = MAX(weight_bytes, share->size * element_bytes * ranks);  // it receives gradients
         if (is_sharded(fsdp) || fsdp->accumulates || unit->uses > 1) gradient = MAX(gradient, share->size * ranks);
     }
     fsdp->slots[s].weights = arena_take(arena, PART_SLOTS, weight_bytes);
     fsdp->slots[s].gradient = arena_take_floatx(arena, PART_SLOTS, gradient);
-    fsdp->slots[s].own_fp8 = arena_take(arena, PART_SLOTS, own_fp8);
+    fsdp->slots[s].own_bytes = arena_take(arena, PART_SLOTS, own_bytes);
 }
 
 void fsdp_lay_out(Fsdp *fsdp, Arena *arena, const ParameterTable *table, Topology topology, bool accumulates) {
@@ -97,16 +97,16 @@ static void compute_waits_for(Event *event) {
 // ---------------------------------------------------------------------------------------------------------------
 // Weights
 
-static bool has_fp8(const Fsdp *fsdp, int unit) { return shape_of(fsdp, unit)->n_fp8_groups > 0; }
+static bool is_cast(const Fsdp *fsdp, int unit) { return shape_of(fsdp, unit)->n_cast_groups > 0; }
 
 // Trained weights are cast each time they are needed: that costs less than the memory for a copy would save.
-static uint8_t *own_fp8_weights(Fsdp *fsdp, int unit) {
+static uint8_t *cast_own_share(Fsdp *fsdp, int unit) {
     State *state = &fsdp->state;
-    if (!shape_of(fsdp, unit)->n_trained) return state->shares[unit].frozen_fp8;
-    if (!fsdp->scales_are_current) fp8_set_scales(state, fsdp->has_been_updated);
+    if (!shape_of(fsdp, unit)->n_trained) return state->shares[unit].frozen_bytes;
+    if (!fsdp->scales_are_current) cast_set_scales(state, fsdp->has_been_updated);
     fsdp->scales_are_current = true;
-    fp8_cast_share(slot_of(fsdp, unit)->own_fp8, state, unit);
-    return slot_of(fsdp, unit)->own_fp8;
+    cast_share(slot_of(fsdp, unit)->own_bytes, state, unit);
+    return slot_of(fsdp, unit)->own_bytes;
 }
 
 static UnitWeights weights_in_slot(Fsdp *fsdp, int unit) {
@@ -121,14 +121,14 @@ static void gather(Fsdp *fsdp, int unit, bool from_here_on) {
     const Share *share = &fsdp->state.shares[unit];
     const char *name = shape_of(fsdp, unit)->name;
     UnitWeights whole = weights_in_slot(fsdp, unit);
-    const uint8_t *fp8 = has_fp8(fsdp, unit) ? own_fp8_weights(fsdp, unit) : NULL;
-    if (from_here_on || fp8) event_record(slot->released, STREAM_COMPUTE);
+    const uint8_t *bytes = is_cast(fsdp, unit) ? cast_own_share(fsdp, unit) : NULL;
+    if (from_here_on || bytes) event_record(slot->released, STREAM_COMPUTE);
     stream_wait(STREAM_COLLECTIVE, slot->released);
     stream_wait(STREAM_COLLECTIVE, fsdp->progress[unit].updated);
     if (share->plain_size > 0) {
         exchange(fsdp, ALL_GATHER, whole.plain, share->plain, share->plain_size * sizeof(floatX), GROUP_SHARD, name);
     }
-    if (fp8) exchange(fsdp, ALL_GATHER, whole.fp8, fp8, share->size, GROUP_SHARD, name);
+    if (bytes) exchange(fsdp, ALL_GATHER, whole.bytes, bytes, share->size, GROUP_SHARD, name);
     event_record(slot->gathered, STREAM_COLLECTIVE);
     slot->unit = unit;
 }
@@ -139,7 +139,7 @@ void fsdp_prefetch(Fsdp *fsdp, int unit) {
 
 UnitWeights fsdp_acquire(Fsdp *fsdp, int unit) {
     if (!is_sharded(fsdp)) {
-        return (UnitWeights){fsdp->state.shares[unit].plain, has_fp8(fsdp, unit) ? own_fp8_weights(fsdp, unit) : NULL};
+        return (UnitWeights){fsdp->state.shares[unit].plain, is_cast(fsdp, unit) ? cast_own_share(fsdp, unit) : NULL};
     }
     gather(fsdp, unit, false);
     compute_waits_for(slot_of(fsdp, unit)->gathered);

@@ -11,8 +11,8 @@ BEGIN_C_LINKAGE
 
 typedef struct {
     floatX *weights, *gradient;
-    uint8_t *own_fp8;  // this rank's share, cast for the journey
-    int unit;          // whose current weights it holds or is being sent, or -1
+    uint8_t *own_bytes;  // this rank's share, cast for the journey
+    int unit;            // whose current weights it holds or is being sent, or -1
     bool in_use;
     Event *gathered, *released, *written, *reduced;
 } Slot;
@@ -42,10 +42,10 @@ void fsdp_start(Fsdp *fsdp);
 // and it has room for `elements`, this returns where its address is; else NULL.
 floatX **fsdp_idle_gradient(const Fsdp *fsdp, int unit, size_t elements);
 
-// A matrix is at its offset in `plain` or, if it has an FP8 group, in `fp8`.
+// A matrix is at its offset in `plain` or, if it has an FP8 group, in `bytes`.
 typedef struct {
     floatX *plain;
-    uint8_t *fp8;
+    uint8_t *bytes;
 } UnitWeights;
 
 // The gather starts when the compute stream gets to this point. It does nothing while the unit's slot is in use.

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "lib/ranks/progress.h"
-#include "lib/state/fp8_weights.h"
+#include "lib/state/cast_weights.h"
 
 static void load_parameter(State *state, const Parameter *parameter, Array array, Source source, float *buffer) {
     Range held = state_range(state, parameter, is_in_unit(parameter) ? state->topology.shard_rank : 0);
@@ -23,7 +23,7 @@ void state_load(State *state, Array array, Source source) {
         progress_add((double)parameter->elements);
         if (is_in_unit(parameter) &&
             parameter->offset + parameter->elements == state->table->units[parameter->unit].elements) {
-            fp8_unit_loaded(state, parameter->unit);
+            cast_unit_loaded(state, parameter->unit);
         }
     }
     free(buffer);
@@ -42,7 +42,7 @@ void state_fill_random(State *state, uint32_t seed) {
     for (int u = 0; u < state->table->n_units; u++) {
         const Share *share = &state->shares[u];
         fill_random(share->weight, share->count, 0.035f, (Noise){seed, share->first_index});  // deviation 0.02
-        fp8_unit_loaded(state, u);
+        cast_unit_loaded(state, u);
     }
     float *buffer = allocate(STREAM_ELEMENTS, sizeof *buffer);
     for (int p = 0; p < state->table->n_parameters; p++) {

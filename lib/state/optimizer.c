@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "lib/state/fp8_weights.h"
+#include "lib/state/cast_weights.h"
 
 double learning_rate(const OptimizerOptions *options, int step, int n_steps) {
     int warmup = options->warmup >= 0 ? options->warmup : (int)CEIL_DIV(3L * n_steps, 100);
@@ -29,13 +29,13 @@ void optimizer_update(Fsdp *fsdp, const OptimizerOptions *options, double lr, do
 
     // In the forward pass's order, so the next step's first gathers overlap the later units' updates.
     step.decay = (float)(lr * options->weight_decay);
-    fp8_clear_maxima(&fsdp->state);
+    cast_clear_maxima(&fsdp->state);
     for (int u = 0; u < fsdp->state.table->n_units; u++) {
         const Share *share = &fsdp->state.shares[u];
         if (!share->gradient) continue;
         float *maximum;
         for (size_t first = 0, count; first < share->count; first += count) {
-            count = fp8_next_run(&maximum, &fsdp->state, u, first);
+            count = share_next_run(&maximum, &fsdp->state, u, first);
             Noise noise = {random_bits(fsdp->step_key, 0), share->first_index + first};
             adamw(share->weight + first, maximum, share->low_bits ? share->low_bits + first : NULL, share->m + first,
                   share->v + first, share->gradient + first, count, step, noise);

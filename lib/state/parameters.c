@@ -8,7 +8,7 @@ int table_add_unit(ParameterTable *table, const char *name, int slot) {
     table->units = reallocate(table->units, table->n_units + 1, sizeof(UnitShape));
     UnitShape *unit = &table->units[table->n_units];
     *unit =
-        (UnitShape){.name = format_text("%s", name), .slot = slot, .uses = 1, .first_fp8_group = table->n_fp8_groups};
+        (UnitShape){.name = format_text("%s", name), .slot = slot, .uses = 1, .first_cast_group = table->n_cast_groups};
     if (table->n_units > 0) unit->first_index = unit[-1].first_index + unit[-1].elements;
     return table->n_units++;
 }
@@ -16,7 +16,7 @@ int table_add_unit(ParameterTable *table, const char *name, int slot) {
 int table_add_parameter(ParameterTable *table, const char *prefix, const char *name, Storage storage,
                         const int shape[MAX_PARAMETER_DIMS]) {
     Parameter parameter = {
-        .name = format_text("%s%s", prefix, name), .elements = 1, .storage = storage, .trains = true, .fp8_group = -1};
+        .name = format_text("%s%s", prefix, name), .elements = 1, .storage = storage, .trains = true, .cast_group = -1};
     for (int d = 0; d < MAX_PARAMETER_DIMS && shape[d] > 0; d++) {
         parameter.shape[parameter.n_dims++] = shape[d];
         parameter.elements *= shape[d];
@@ -43,18 +43,18 @@ void table_freeze(ParameterTable *table, int parameter) {
     frozen->trains = false;
 }
 
-void table_use_fp8(ParameterTable *table, bool shares_scale) {
+void table_cast_matrix(ParameterTable *table, bool shares_scale) {
     Parameter *matrix = &table->parameters[table->n_parameters - 1];
     if (!shares_scale) {
-        table->fp8_groups = reallocate(table->fp8_groups, table->n_fp8_groups + 1, sizeof(Fp8Group));
-        table->fp8_groups[table->n_fp8_groups++] = (Fp8Group){matrix->offset, 0};
-        table->units[matrix->unit].n_fp8_groups++;
+        table->cast_groups = reallocate(table->cast_groups, table->n_cast_groups + 1, sizeof(CastGroup));
+        table->cast_groups[table->n_cast_groups++] = (CastGroup){matrix->offset, 0};
+        table->units[matrix->unit].n_cast_groups++;
     }
-    matrix->fp8_group = table->n_fp8_groups - 1;
-    table->fp8_groups[matrix->fp8_group].elements += matrix->elements;
+    matrix->cast_group = table->n_cast_groups - 1;
+    table->cast_groups[matrix->cast_group].elements += matrix->elements;
 }
 
 size_t table_plain_elements(const ParameterTable *table, int unit) {
     const UnitShape *shape = &table->units[unit];
-    return shape->n_fp8_groups > 0 ? table->fp8_groups[shape->first_fp8_group].offset : shape->elements;
+    return shape->n_cast_groups > 0 ? table->cast_groups[shape->first_cast_group].offset : shape->elements;
 }

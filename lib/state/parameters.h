@@ -27,7 +27,7 @@ typedef struct {
     bool is_adaptable;  // by LoRA
     int unit;           // of a matrix
     size_t offset;      // in elements, within its unit or within the vectors
-    int fp8_group;      // -1 if the products read it in floatX
+    int cast_group;     // -1 if the products read it in floatX
 } Parameter;
 
 static inline bool is_in_unit(const Parameter *parameter) { return parameter->storage == STORED_IN_UNIT; }
@@ -35,7 +35,7 @@ static inline bool is_in_unit(const Parameter *parameter) { return parameter->st
 // Matrices that one product reads in FP8, with one scale.
 typedef struct {
     size_t offset, elements;  // within their unit
-} Fp8Group;
+} CastGroup;
 
 // What is gathered and reduced as a whole: the embedding, a layer, the head.
 typedef struct {
@@ -45,14 +45,14 @@ typedef struct {
     int slot;              // 0 or 1: units that follow one another take turns
     int uses;              // gradients that one pack gives it: 2 for a tied embedding
     int n_trained;         // of its matrices. With none it has no gradient and no optimizer state
-    int first_fp8_group, n_fp8_groups;
+    int first_cast_group, n_cast_groups;
 } UnitShape;
 
 typedef struct {
     Parameter *parameters;
     UnitShape *units;
-    Fp8Group *fp8_groups;
-    int n_parameters, n_units, n_fp8_groups;
+    CastGroup *cast_groups;
+    int n_parameters, n_units, n_cast_groups;
     size_t vector_elements;  // with padding between the vectors
     uint64_t total_elements;
     int n_trained_vectors;  // with none the vectors have no gradient and no optimizer state
@@ -68,7 +68,7 @@ void table_freeze(ParameterTable *table, int parameter);
 
 // Gives the newest matrix to FP8, with a scale of its own or with that of the one before it. A unit's floatX matrices
 // come before its FP8 ones.
-void table_use_fp8(ParameterTable *table, bool shares_scale);
+void table_cast_matrix(ParameterTable *table, bool shares_scale);
 
 // The elements at a unit's start that stay in floatX.
 size_t table_plain_elements(const ParameterTable *table, int unit);

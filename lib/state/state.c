@@ -12,10 +12,10 @@ static void lay_out_share(Share *share, Arena *arena, const ParameterTable *tabl
     size_t first = MIN(size * topology.shard_rank, unit->elements);
     *share = (Share){size, MIN(size, unit->elements - first), .first_index = unit->first_index + first};
     share->plain_size =
-        unit->n_fp8_groups ? MIN(size, ROUND_UP(table_plain_elements(table, u), PIECE_ALIGNMENT)) : size;
-    if (!unit->n_trained && unit->n_fp8_groups > 0) {
+        unit->n_cast_groups ? MIN(size, ROUND_UP(table_plain_elements(table, u), PIECE_ALIGNMENT)) : size;
+    if (!unit->n_trained && unit->n_cast_groups > 0) {
         share->plain = arena_take_floatx(arena, PART_WEIGHTS, share->plain_size);
-        share->frozen_fp8 = arena_take(arena, PART_WEIGHTS, size);
+        share->frozen_bytes = arena_take(arena, PART_WEIGHTS, size);
         share->weight = arena_take_at(arena, PART_SCRATCH, 0, size * arena->floatx_bytes);
         return;
     }
@@ -32,8 +32,8 @@ void state_lay_out(State *state, Arena *arena, const ParameterTable *table, Topo
     state->topology = topology;
     state->shares = reallocate(state->shares, table->n_units, sizeof(Share));
     for (int u = 0; u < table->n_units; u++) lay_out_share(&state->shares[u], arena, table, u, topology);
-    state->fp8_maxima = arena_take_floats(arena, PART_SMALL, table->n_fp8_groups);
-    state->fp8_scales = arena_take(arena, PART_SMALL, table->n_fp8_groups * sizeof(Scale));
+    state->fp8_maxima = arena_take_floats(arena, PART_SMALL, table->n_cast_groups);
+    state->fp8_scales = arena_take(arena, PART_SMALL, table->n_cast_groups * sizeof(Scale));
 
     Vectors *vectors = &state->vectors;
     *vectors = (Vectors){.size = ROUND_UP(table->vector_elements, PIECE_ALIGNMENT * topology_ranks(&topology))};

@@ -28,7 +28,7 @@ typedef struct {
     // What the products read. Gathering the first plain_size elements of every share gives the unit's floatX matrices.
     floatX *plain;
     size_t plain_size;
-    uint8_t *frozen_fp8;  // (size) frozen FP8 weights are held in no other form: `weight` lasts only while they load
+    uint8_t *frozen_bytes;  // (size) frozen FP8 weights are held in no other form: `weight` lasts only while they load
 } Share;
 
 typedef struct {

@@ -48,13 +48,13 @@ Linear unit_linear(const Weights *weights, const Unit *unit, int first, int coun
     linear.gradient = plain_tensor(unit->gradient ? unit->gradient + matrix->offset : NULL, out, in);
     linear.adapter = adapters_join(&weights->adapters, first, count, unit->adapters, unit->adapter_gradient);
     linear.adapter.block_diagonal = weights->block_diagonal;
-    if (matrix->fp8_group < 0) {
+    if (matrix->cast_group < 0) {
         linear.weight = plain_tensor(unit->weights.plain + matrix->offset, out, in);
         return linear;
     }
-    float *scale = &weights->of_model.state.fp8_scales[matrix->fp8_group].value;
+    float *scale = &weights->of_model.state.fp8_scales[matrix->cast_group].value;
     linear.format = FORMAT_E4M3;
-    linear.weight.by_rows = operand_in(linear.format, unit->weights.fp8 + matrix->offset, scale);
+    linear.weight.by_rows = operand_in(linear.format, unit->weights.bytes + matrix->offset, scale);
     linear.weight.by_columns = operand_in(linear.format, weights->by_columns, scale);
     linear.weight.ready = FORM_BY_ROWS;
     return linear;

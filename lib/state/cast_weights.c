@@ -1,4 +1,4 @@
-#include "lib/state/fp8_weights.h"
+#include "lib/state/cast_weights.h"
 
 #include <stdlib.h>
 
@@ -27,11 +27,11 @@ static void take_largest_of_all(uint32_t *maxima, int count) {
     for (int i = 0; i < count; i++) maxima[i] = largest;
 }
 
-size_t fp8_next_run(float **maximum, const State *state, int unit, size_t first) {
+size_t share_next_run(float **maximum, const State *state, int unit, size_t first) {
     const UnitShape *shape = &state->table->units[unit];
     *maximum = NULL;
-    for (int i = 0, g = shape->first_fp8_group; i < shape->n_fp8_groups; i++, g++) {
-        const Fp8Group *group = &state->table->fp8_groups[g];
+    for (int i = 0, g = shape->first_cast_group; i < shape->n_cast_groups; i++, g++) {
+        const CastGroup *group = &state->table->cast_groups[g];
         Range own = own_part(state, unit, group->offset, group->offset + group->elements);
         if (first < own.first) return own.first - first;
         if (first >= own.first + own.count) continue;
@@ -41,15 +41,15 @@ size_t fp8_next_run(float **maximum, const State *state, int unit, size_t first)
     return state->shares[unit].count - first;
 }
 
-void fp8_clear_maxima(State *state) {
-    int count = state->table->n_fp8_groups;
+void cast_clear_maxima(State *state) {
+    int count = state->table->n_cast_groups;
     if (count > 0) device_zero(state->fp8_maxima, count * sizeof(float), STREAM_COMPUTE);
 }
 
 static void measure_maxima(State *state, int unit) {
     float *maximum;
     for (size_t first = 0, count; first < state->shares[unit].count; first += count) {
-        count = fp8_next_run(&maximum, state, unit, first);
+        count = share_next_run(&maximum, state, unit, first);
         if (maximum) measure_maximum(maximum, state->shares[unit].weight + first, count);
     }
 }
@@ -68,17 +68,17 @@ static void agree_on_scales(State *state, int first, int count) {
     free(maxima), free(scales);
 }
 
-void fp8_set_scales(State *state, bool maxima_are_known) {
-    if (!maxima_are_known) fp8_clear_maxima(state);
+void cast_set_scales(State *state, bool maxima_are_known) {
+    if (!maxima_are_known) cast_clear_maxima(state);
     for (int u = 0; !maxima_are_known && u < state->table->n_units; u++) measure_maxima(state, u);
-    agree_on_scales(state, 0, state->table->n_fp8_groups);
+    agree_on_scales(state, 0, state->table->n_cast_groups);
 }
 
 // The floatX matrices at the unit's start are cast along with the first group, so that no byte that travels is stale.
-void fp8_cast_share(uint8_t *out, const State *state, int unit) {
+void cast_share(uint8_t *out, const State *state, int unit) {
     const UnitShape *shape = &state->table->units[unit];
-    for (int i = 0, g = shape->first_fp8_group; i < shape->n_fp8_groups; i++, g++) {
-        const Fp8Group *group = &state->table->fp8_groups[g];
+    for (int i = 0, g = shape->first_cast_group; i < shape->n_cast_groups; i++, g++) {
+        const CastGroup *group = &state->table->cast_groups[g];
         Range own = own_part(state, unit, i == 0 ? 0 : group->offset, group->offset + group->elements);
         if (own.count == 0) continue;
         cast_e4m3(out + own.first, NULL, NULL, state->shares[unit].weight + own.first, &state->fp8_maxima[g], 1,
@@ -86,14 +86,14 @@ void fp8_cast_share(uint8_t *out, const State *state, int unit) {
     }
 }
 
-void fp8_unit_loaded(State *state, int unit) {
+void cast_unit_loaded(State *state, int unit) {
     const Share *share = &state->shares[unit];
-    if (!share->frozen_fp8) return;
+    if (!share->frozen_bytes) return;
     const UnitShape *shape = &state->table->units[unit];
-    device_zero(state->fp8_maxima + shape->first_fp8_group, shape->n_fp8_groups * sizeof(float), STREAM_COMPUTE);
+    device_zero(state->fp8_maxima + shape->first_cast_group, shape->n_cast_groups * sizeof(float), STREAM_COMPUTE);
     measure_maxima(state, unit);
-    agree_on_scales(state, shape->first_fp8_group, shape->n_fp8_groups);
-    fp8_cast_share(share->frozen_fp8, state, unit);
+    agree_on_scales(state, shape->first_cast_group, shape->n_cast_groups);
+    cast_share(share->frozen_bytes, state, unit);
     if (share->plain_size > 0)
         device_copy(share->plain, share->weight, share->plain_size * sizeof(floatX), STREAM_COMPUTE);
 }

@@ -7,17 +7,17 @@ BEGIN_C_LINKAGE
 
 // A share is a few runs of weights, each with one maximum or none. Gives the maximum of the run that starts at `first`,
 // and its length.
-size_t fp8_next_run(float **maximum, const State *state, int unit, size_t first);
+size_t share_next_run(float **maximum, const State *state, int unit, size_t first);
 
 // Before the optimizer, which raises the maximum of each run as it writes it.
-void fp8_clear_maxima(State *state);
+void cast_clear_maxima(State *state);
 
 // Sets the scales of trained weights. Their maxima are known once the optimizer has run. Every rank calls it.
-void fp8_set_scales(State *state, bool maxima_are_known);
+void cast_set_scales(State *state, bool maxima_are_known);
 
-void fp8_cast_share(uint8_t *out, const State *state, int unit);
+void cast_share(uint8_t *out, const State *state, int unit);
 
 // Moves a frozen FP8 unit from where it was loaded to where it stays. Does nothing to other units.
-void fp8_unit_loaded(State *state, int unit);
+void cast_unit_loaded(State *state, int unit);
 
 END_C_LINKAGE
