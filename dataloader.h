@@ -217,6 +217,19 @@ static inline void add_epoch(DataLoader *loader) {
     }
 }
 
+// Every epoch is laid out before the first step, so a slip of the finger must not ask for millions.
+#define EPOCHS_ALWAYS_ALLOWED 100
+#define MAX_EXAMPLES_IN_RUN 100000000
+
+static inline void check_run_is_not_endless(const DataLoader *loader) {
+    const LoaderOptions *o = &loader->options;
+    double epochs = o->steps < 0 ? o->epochs : (double)o->steps / MAX(CEIL_DIV((int64_t)loader->n_packs, o->batch), 1);
+    if (epochs <= EPOCHS_ALWAYS_ALLOWED || epochs * loader->data->n_examples <= MAX_EXAMPLES_IN_RUN) return;
+    fail_input("--%s: that is %.0f passes over %s examples. A run of more than %d passes may see at most %s examples.",
+               o->steps < 0 ? "epochs" : "steps", epochs, with_commas(loader->data->n_examples).text,
+               EPOCHS_ALWAYS_ALLOWED, with_commas(MAX_EXAMPLES_IN_RUN).text);
+}
+
 // `data` must outlive the loader. Without examples there are no steps.
 static inline DataLoader dataloader_create(const Dataset *data, LoaderOptions options) {
     check_examples_fit(data, options.capacity);
@@ -232,6 +245,7 @@ static inline DataLoader dataloader_create(const Dataset *data, LoaderOptions op
     measure_pack(&loader, empty);
 
     add_epoch(&loader);
+    check_run_is_not_endless(&loader);
     loader.packs_per_epoch = loader.n_packs;
     loader.fill = (double)data->n_tokens / MAX(loader.n_packs, 1) / options.capacity;
     while (options.steps < 0 ? loader.n_epochs < options.epochs : loader.n_steps < options.steps) add_epoch(&loader);
@@ -282,6 +296,7 @@ typedef struct {
     int rows;          // a multiple of ROW_MULTIPLE
     int n_tokens;      // rows that are not padding
     int n_supervised;  // rows with a target
+    int last_id;       // shards are checked at the start, but may change: no id that is larger gets in
     int head_rows;     // n_supervised, rounded up to ROW_MULTIPLE; never 0
 
     int n_examples;    // padding runs through the model as examples of token 0 without targets
@@ -303,6 +318,7 @@ typedef struct {
 static inline Pack pack_create(int max_rows) {
     Pack pack;
     memset(&pack, 0, sizeof pack);
+    pack.last_id = INT_MAX;
     int **arrays[] = {&pack.lengths,       &pack.tokens,        &pack.position_ids, &pack.targets,
                       &pack.rows_by_token, &pack.row_of_target, &pack.head_targets, &pack.target_of_row};
     int *memory = (int *)allocate(max_rows, COUNT_OF(arrays) * sizeof(int));
@@ -320,6 +336,10 @@ static inline void pack_free(Pack *pack) {
 // A pack is made by pack_clear(), pack_append() for each example, and pack_finish().
 static inline void pack_clear(Pack *pack) { pack->rows = pack->n_tokens = pack->n_supervised = pack->n_examples = 0; }
 
+static inline int token_id(const Pack *pack, uint32_t stored) {
+    return MIN((int)(stored & ~TOKEN_IS_TARGET), pack->last_id);
+}
+
 // `stored` are tokens as a Dataset holds them, or NULL for padding.
 static inline void pack_append(Pack *pack, const uint32_t *stored, int length) {
     if (length <= 0) return;
@@ -329,9 +349,9 @@ static inline void pack_append(Pack *pack, const uint32_t *stored, int length) {
     for (int position = 0; position < length; position++) {
         int row = pack->rows++;
         bool has_target = stored && position + 1 < length && (stored[position + 1] & TOKEN_IS_TARGET);
-        pack->tokens[row] = stored ? (int)(stored[position] & ~TOKEN_IS_TARGET) : 0;
+        pack->tokens[row] = stored ? token_id(pack, stored[position]) : 0;
         pack->position_ids[row] = position;
-        pack->targets[row] = has_target ? (int)(stored[position + 1] & ~TOKEN_IS_TARGET) : -1;
+        pack->targets[row] = has_target ? token_id(pack, stored[position + 1]) : -1;
         pack->target_of_row[row] = has_target ? pack->n_supervised : -1;
         if (has_target) {
             pack->row_of_target[pack->n_supervised] = row;

@@ -50,7 +50,7 @@
 #include "lib/report/health.h"
 #include "lib/report/profile_table.h"
 #include "lib/run/bench.h"
-#include "lib/run/outputs.h"
+#include "lib/run/disk_space.h"
 #include "lib/run/plan.h"
 #include "lib/run/run.h"
 #include "lib/run/run_data.h"
@@ -401,6 +401,7 @@ static void model_allocate(Model *model, const Plan *plan) {
     lay_out_model(model, &model->arena, &plan->sizing);
     weights_start(&model->weights);
     model->host_pack = pack_create(plan->sizing.rows);
+    model->host_pack.last_id = model->config.vocabulary - 1;
 
     float *rope = config_rope_table(&model->config, plan->sizing.rows);
     device_upload(model->rope, rope, (size_t)plan->sizing.rows * model->config.attention.rotary_size * sizeof *rope);
@@ -901,13 +902,14 @@ static StepReport compute_gradient(Model *model, DataLoader *loader, int step, i
     return report;
 }
 
-// The mean loss over every target. The loader's steps have one pack a rank.
-static double evaluate(Model *model, DataLoader *loader) {
+// The mean loss over every target from `first_step` on, if the loader's steps have one pack a rank.
+static double evaluate(Model *model, DataLoader *loader, int first_step) {
+    wall_time_goes_to(TIME_EVALUATING);
     watch_activity("validation");
     progress_begin("evaluating", loader->n_steps);
     double targets = 0;
     loss_begin(model);
-    for (int step = 0; step < loader->n_steps; step++) {
+    for (int step = first_step; step < loader->n_steps; step++) {
         targets += (double)dataloader_step(loader, step).supervised;
         dataloader_fill(&model->host_pack, loader, step, this_rank());
         layers_forward(model, PASS_EVALUATE);
@@ -915,13 +917,14 @@ static double evaluate(Model *model, DataLoader *loader) {
         loss_add_pack(model);
         progress_add(1);
     }
-    double loss = mean_loss(model, targets);
+    double loss = mean_loss(model, fmax(targets, 1));
     progress_end();
     return loss;
 }
 
 // Greedy answers to the sampler's prompts, a token a pass. Only each prompt's last row needs logits: one chunk.
 static void sample(Model *model, Sampler *sampler) {
+    wall_time_goes_to(TIME_EVALUATING);
     sampler_begin(sampler);
     while (sampler_next_pack(sampler, &model->host_pack)) {
         layers_forward(model, PASS_EVALUATE);
@@ -965,6 +968,7 @@ static Plan plan_model(Model *model, const Options *options, const Device *devic
 // AdamW updates each rank's share alone, so it needs nothing from the others but the gradient's norm, for clipping.
 static void train_step(Model *model, Run *run, const Outputs *outputs, DataLoader *loader, bool is_first) {
     const Options *options = run->options;
+    wall_time_goes_to(TIME_STEPS);
     double start = seconds_now();
     StepReport report = compute_gradient(model, loader, run->progress.step, NULL);
     if (is_first && options->dump_grads)
@@ -983,29 +987,33 @@ static void fine_tune(Model *model, Options *options, const Device *device, RunD
     run_data_open(data, options, model->config.vocabulary);
     ModelFiles source = model_files_open(options->model, &model->weights.table);
     PeftFiles peft = open_adapter(model, options);
-    Run run = run_open(options, &source, data->train_set.fingerprint);
+    Run run = run_open(options, &source, &data->train_set, &data->validation_set);
+    if (run.is_finished) return;
     run_data_lay_out(data, options, options->steps);
     run_data_print(data);
     const int first_step = run.progress.step, n_steps = data->train.n_steps;
     Plan plan = plan_model(model, options, device, data);
     State *state = &model->weights.trained->state;
     Outputs outputs = {options, &source, &model->weights.adapters};
-    run_check(&run, n_steps, state->table, outputs_bytes(&outputs));
+    run_check(&run, n_steps, &outputs);
 
     model_allocate(model, &plan);
     // What trains starts from `start`, unless run_start() finds a checkpoint to resume.
     Source start = model_files_as_source(&source);
     if (weights_are_frozen(&model->weights)) {
-        state_load(&model->weights.of_model.state, ARRAY_WEIGHT, start);
         start = options->lora_from ? peft_as_source(&peft) : adapters_fresh(&model->weights.adapters);
     }
-    run_start(&run, state, start, device->peak_flops * rank_count() / device->sharers);
+    run_start(&run, &model->weights.of_model.state, state, start, device->peak_flops * rank_count() / device->sharers);
     health_start(device->bus_id);
 
+    double last_loss = 0;
     for (int step = first_step;; step++) {
         bool validates = step == n_steps || (step > 0 && options->eval_every > 0 && step % options->eval_every == 0);
         if (validates && data->validation.n_steps > 0) {
-            metrics_validation(&run.metrics, step, evaluate(model, &data->validation));
+            last_loss = evaluate(model, &data->validation, 0);
+            metrics_validation(&run.metrics, step, last_loss);
+        } else if (step == n_steps && step > 0) {
+            last_loss = evaluate(model, &data->train, step - 1);  // no later step would show a ruinous last update
         }
         if (sampler_is_due(&data->sampler, step, n_steps)) {
             sample(model, &data->sampler);
@@ -1016,9 +1024,9 @@ static void fine_tune(Model *model, Options *options, const Device *device, RunD
         if (profiled) profile_start();
         train_step(model, &run, &outputs, &data->train, step == first_step);
         if (profiled) profile_print(profile_stop(), device, &model->arena);
-        if (!run_goes_on(&run, state)) return;  // it saves when that is due, and stops at a signal or the time limit
+        if (!run_goes_on(&run)) return;  // it saves when that is due, and stops at a signal or the time limit
     }
-    outputs_write(&outputs, state_as_source(state));
+    run_finish(&run, &outputs, state_as_source(state), last_loss);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -1029,7 +1037,7 @@ static void export_checkpoint(Model *model, Options *options) {
     Checkpoint checkpoint = open_checkpoint_to_export(options, &source);
     weights_choose_trained(&model->weights, &options->lora, options->seed);
     Outputs outputs = {options, &source, &model->weights.adapters};
-    outputs_write(&outputs, checkpoint_as_source(&checkpoint));
+    export_opened_checkpoint(&checkpoint, &outputs);
 }
 
 static void print_plan(Model *model, Options *options, const Device *device, RunData *data) {
@@ -1043,7 +1051,10 @@ static void print_plan(Model *model, Options *options, const Device *device, Run
         run_data_make_up(data, options, model->config.vocabulary, 8);
     }
     Plan plan = plan_model(model, options, device, data);
-    plan_print_json(&plan, has_data ? data->train.packs_per_epoch : 0, data->train.fill);
+    Outputs outputs = {options, NULL, &model->weights.adapters};
+    int ranks = topology_ranks(&plan.sizing.topology), n_steps = has_data ? data->train.n_steps : 0;
+    uint64_t disk_bytes = disk_print_plan(&outputs, plan.counted.floatx_bytes, ranks, n_steps);
+    plan_print_json(&plan, disk_bytes, has_data ? data->train.packs_per_epoch : 0, data->train.fill);
 }
 
 static void fill_with_random_weights(Model *model, const Plan *plan, uint32_t seed) {

@@ -28,7 +28,7 @@ RANKS = 3
 SAVE_EVERY = 2
 MODEL = replace(PRESETS["qwen3_5"], layers=2, attention_interval=2, hidden=16, ffn=16, heads=1, kv_heads=1, key_heads=1)
 # The longest delay after the start of each phase, in seconds: about as long as the phase lasts.
-DELAYS = {"start-up": 0.5, "step": 0.04, "save": 0.006, "export": 0.008}
+DELAYS = {"start-up": 0.5, "step": 0.04, "save": 0.03, "export": 0.008}
 AIMS = ["start-up", "step", "save", "step", "save", "export"]
 
 
@@ -111,6 +111,13 @@ def kill(launcher: "subprocess.Popen[str]", victim: int) -> None:
     wait_until(lambda: all(map(has_ended, ranks.values())), "the ranks to end")
 
 
+def forget_finish(out: Path) -> None:
+    """As if the run had died just before its last record, so that it exports again, over the export that it has."""
+    metrics = out / "metrics.jsonl"
+    if metrics.exists():
+        metrics.write_bytes(metrics.read_bytes().partition(b'{"finished"')[0])
+
+
 def start_and_kill(command: list[object], out: Path, aim: str, generator: random.Random) -> str | None:
     """The phase in which the run died, or None if it finished first."""
     launch = Launch(out, change_time(out / "run.json"))
@@ -139,6 +146,9 @@ def start_and_kill(command: list[object], out: Path, aim: str, generator: random
 
 
 def require_nothing_broken_looks_whole(out: Path, reference: Path) -> None:
+    metrics = out / "metrics.jsonl"
+    if metrics.exists() and b'"finished"' in metrics.read_bytes() and not (out / "model").exists():
+        raise CheckFailed("metrics.jsonl says that the run has finished, and there is no model/")
     for step in saved_steps(out):
         name = f"checkpoints/step_{step:08}"
         if contents(out / name, "rank_*") != contents(reference / name, "rank_*"):
@@ -164,6 +174,8 @@ def kill_and_resume(trainer: Path, work: Path, kills: int, seed: int) -> Counter
         return Run(**vars(execute([*command, "--out", out, *more_flags]).succeeded()), out=out)
 
     reference = run_to_the_end(work / "undisturbed", "--keep-checkpoints", 1 << 20)
+    if "in the background" not in reference.stdout:
+        raise CheckFailed(f"the run did not save in the background:\n{reference.stdout[:2000]}")
     out = work / "killed"
     aims = [AIMS[i % len(AIMS)] for i in range(kills)]
     generator.shuffle(aims)
@@ -172,6 +184,7 @@ def kill_and_resume(trainer: Path, work: Path, kills: int, seed: int) -> Counter
     for aim in aims:
         before, phase = saved_steps(out), None
         for _ in range(20):
+            forget_finish(out)
             phase = start_and_kill([*command, "--out", out], out, aim, generator)
             require_nothing_broken_looks_whole(out, reference.out)
             if phase:

@@ -42,6 +42,12 @@ void device_download(void *host, const void *device, size_t bytes);  // waits fo
 void stream_synchronize(Stream stream);
 void device_synchronize(void);
 
+// For threads that move files. They work from any thread, beside the streams and in no order with them: the caller sees
+// to it that no op writes what they read, or touches what they write.
+void device_copy_aside(void *out, const void *in, size_t bytes);  // to or from the host; returns when it is done
+bool host_pin(void *memory, size_t bytes);  // if it can: copies within one pinned range then run at the link's speed
+void host_unpin(void *memory);
+
 typedef struct Event Event;
 Event *event_create(bool timed);
 void event_destroy(Event *event);

@@ -1,6 +1,7 @@
 // The input is checkpoint.json and two ranks' files. What opens is asked for a tensor "w", whole and in part.
 #include "dev/fuzz/harness.h"
 #include "lib/base/crc32.h"
+#include "lib/base/threads.h"
 #include "lib/ranks/progress.h"
 #include "lib/state/checkpoint.h"
 
@@ -10,6 +11,12 @@
 void progress_begin(const char *task, double total) { (void)task, (void)total; }
 void progress_add(double done) { (void)done; }
 void progress_end(void) {}
+
+// And the real buffers need a device.
+void *block_buffer(int worker) {
+    static char buffers[MAX_WORKERS][BLOCK_BYTES];
+    return buffers[worker];
+}
 
 // An @ at the manifest's start becomes its checksum line. The others become, in turn, the first rank file's size and
 // checksum, then the second's. The result is to be freed.
@@ -56,6 +63,7 @@ static void fuzz(char *data, size_t bytes) {
         Range range = ranges[i % COUNT_OF(ranges)];
         float *values = allocate(range.count, sizeof *values);
         source.read(values, source.context, &parameter, arrays[i / COUNT_OF(ranges)], range);
+        source.read_stored(values, DTYPE_BF16, source.context, &parameter, arrays[i / COUNT_OF(ranges)], range);
         free(values);
     }
     checkpoint_close(&checkpoint);

@@ -74,3 +74,12 @@ void device_download(void *host, const void *device, size_t bytes) {
     copy("download", host, device, bytes, STREAM_COMPUTE);
     stream_synchronize(STREAM_COMPUTE);
 }
+
+void device_copy_aside(void *out, const void *in, size_t bytes) { memcpy(out, in, bytes); }
+
+bool host_pin(void *memory, size_t bytes) {
+    (void)memory, (void)bytes;
+    return false;
+}
+
+void host_unpin(void *memory) { (void)memory; }

@@ -163,6 +163,29 @@ void device_download(void *host, const void *device, size_t bytes) {
 void stream_synchronize(Stream stream) { CUDA_CHECK(cudaStreamSynchronize(streams[stream])); }
 void device_synchronize(void) { CUDA_CHECK(cudaDeviceSynchronize()); }
 
+cudaStream_t stream_of_this_thread() {
+    if (!streams[STREAM_COMPUTE]) return nullptr;
+    CUDA_CHECK(cudaSetDevice(gpu_index));  // a new thread starts on the first GPU
+    return cudaStreamPerThread;
+}
+
+void device_copy_aside(void *out, const void *in, size_t bytes) {
+    cudaStream_t stream = stream_of_this_thread();
+    CUDA_CHECK(cudaMemcpyAsync(out, in, bytes, cudaMemcpyDefault, stream));
+    CUDA_CHECK(cudaStreamSynchronize(stream));
+}
+
+bool host_pin(void *memory, size_t bytes) {
+    if (!stream_of_this_thread()) return false;
+    if (cudaHostRegister(memory, bytes, cudaHostRegisterDefault) == cudaSuccess) return true;
+    cudaGetLastError();  // or this thread's next launch would report it
+    return false;
+}
+
+void host_unpin(void *memory) {
+    if (stream_of_this_thread()) CUDA_CHECK(cudaHostUnregister(memory));
+}
+
 Event *event_create(bool timed) {
     cudaEvent_t event;
     CUDA_CHECK(cudaEventCreateWithFlags(&event, timed ? cudaEventDefault : cudaEventDisableTiming));

@@ -32,3 +32,20 @@ uint32_t crc32_update(uint32_t crc, const void *data, size_t bytes) {
     for (; bytes > 0; bytes--, at++) crc = (crc >> 8) ^ table[0][(crc ^ *at) & 0xff];
     return ~crc;
 }
+
+static uint32_t multiply(uint32_t a, uint32_t b) {
+    uint32_t product = 0;
+    for (; a; a <<= 1, b = times_x(b)) {
+        if (a >> 31) product ^= b;
+    }
+    return product;
+}
+
+// Each byte that follows a block multiplies the block's remainder by x^8.
+uint32_t crc32_of_block(const void *block, size_t bytes, uint64_t bytes_after) {
+    uint32_t crc = crc32_update(0, block, bytes);
+    for (uint32_t power = 1u << (31 - 8); bytes_after > 0; bytes_after >>= 1, power = multiply(power, power)) {
+        if (bytes_after & 1) crc = multiply(crc, power);
+    }
+    return crc;
+}

@@ -5,6 +5,9 @@
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+
+#include "lib/base/utf8.h"
 
 static void print_and_exit(int exit_status, const char *message) {
     fflush(stdout);
@@ -18,6 +21,23 @@ FailureHandler set_failure_handler(FailureHandler handler) {
     FailureHandler before = failure_handler;
     failure_handler = handler;
     return before;
+}
+
+void spell_out_controls(char *out, size_t out_bytes, const char *text, bool keep_newlines) {
+    size_t used = 0;
+    for (size_t left = strlen(text); left > 0 && used + sizeof "\\x1b" <= out_bytes;) {
+        uint32_t code = 0;
+        int length = utf8_decode(&code, text, left);
+        if ((code >= ' ' && code < 0x7f) || code >= 0xa0 || (code == '\n' && keep_newlines)) {
+            memcpy(out + used, text, length);
+            used += length;
+        } else {
+            used += snprintf(out + used, out_bytes - used, "\\x%02x", (uint8_t)*text);
+            length = 1;
+        }
+        text += length, left -= length;
+    }
+    out[used] = 0;
 }
 
 typedef struct {
@@ -38,7 +58,9 @@ void fail_with(const Failure *failure) {
 
 static NO_RETURN void fail(int exit_status, bool is_bad_content, const char *format, va_list arguments) {
     Failure failure = {exit_status, is_bad_content, ""};
-    vsnprintf(failure.message, sizeof failure.message, format, arguments);
+    char raw[sizeof failure.message];
+    vsnprintf(raw, sizeof raw, format, arguments);
+    spell_out_controls(failure.message, sizeof failure.message, raw, false);
     fail_with(&failure);
 }
 

@@ -28,6 +28,9 @@ typedef struct {
 bool try_call(void (*function)(void *context), void *context, Failure *failure);
 NO_RETURN void fail_with(const Failure *failure);
 
+// Copies `text` with all that a terminal would act on spelled out, as \x1b. Every failure's message is so treated.
+void spell_out_controls(char *out, size_t out_bytes, const char *text, bool keep_newlines);
+
 void *reallocate(void *memory, size_t count, size_t size);  // never NULL; the new part is not zeroed
 char *format_text(const char *format, ...) PRINTF_LIKE(1);  // to be freed
 

@@ -47,7 +47,7 @@ File file_open(const char *path) {
 
 static File open_to_write(const char *path, int flags) {
     struct stat status;
-    int descriptor = open(path, O_RDWR | O_CREAT | O_CLOEXEC | flags, 0666);
+    int descriptor = open(path, O_WRONLY | O_CREAT | O_CLOEXEC | flags, 0666);
     if (descriptor < 0 || fstat(descriptor, &status) != 0) fail_run("%s: cannot create: %s.", path, strerror(errno));
     return (File){descriptor, format_text("%s", path), status.st_size};
 }
@@ -78,6 +78,22 @@ void file_write(const File *file, const void *data, size_t bytes, uint64_t offse
         if (count < 0) fail_to_write(file->path);
         done += count;
     }
+}
+
+void file_resize(const File *file, uint64_t bytes) {
+    if (ftruncate(file->descriptor, (off_t)bytes) != 0) fail_to_write(file->path);
+}
+
+void file_start_writing(const File *file, uint64_t offset, uint64_t bytes) {
+    sync_file_range(file->descriptor, (off_t)offset, (off_t)bytes, SYNC_FILE_RANGE_WRITE);
+}
+
+// The system reports a failed write once, so file_sync() would not tell of it again.
+void file_write_and_forget(const File *file, uint64_t offset, uint64_t bytes) {
+    const unsigned how = SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER;
+    bool failed = sync_file_range(file->descriptor, (off_t)offset, (off_t)bytes, how) != 0;
+    if (failed && errno != ENOSYS && errno != EINVAL && errno != EOPNOTSUPP) fail_to_write(file->path);
+    posix_fadvise(file->descriptor, (off_t)offset, (off_t)bytes, POSIX_FADV_DONTNEED);
 }
 
 void file_sync(const File *file) {
@@ -145,11 +161,28 @@ void make_output_folder(const char *path) {
     if (!try_call(make_folder, (void *)path, &failure)) fail_run("%s", failure.message);
 }
 
+void sync_file(const char *path) {
+    if (!path_exists(path)) return;
+    File file = file_open_for_writing(path);
+    file_sync(&file);
+    file_close(&file);
+}
+
 void sync_directory(const char *path) {
     int descriptor = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     // EINVAL: this file system has no such operation on folders.
     if (descriptor < 0 || (fsync(descriptor) != 0 && errno != EINVAL)) fail_to_write(path);
     close(descriptor);
+}
+
+char *real_path(const char *path) {
+    char *whole = realpath(path, NULL);
+    if (whole) return whole;
+    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    char *folder = format_text("%.*s.", (int)(name - path), path), *real_folder = realpath(folder, NULL);
+    if (real_folder) whole = format_text("%s/%s", real_folder, name);
+    free(folder), free(real_folder);
+    return whole;
 }
 
 void rename_path(const char *from, const char *to) {

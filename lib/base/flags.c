@@ -127,8 +127,10 @@ static int parse_choice(const Flag *flag, const char *text) {
 
 static void set_value(Flag *flag, const char *text) {
     if (flag->kind == FLAG_SWITCH) {
-        if (text) fail_input("--%s takes no value, found \"%s\". Leave the flag out to turn it off.", flag->name, text);
-        *(bool *)flag->value = true;
+        if (text && strcmp(text, "true") != 0 && strcmp(text, "false") != 0) {
+            fail_input("--%s takes no value but true or false, found \"%s\".", flag->name, text);
+        }
+        *(bool *)flag->value = !text || strcmp(text, "true") == 0;
     } else if (!text || !*text) {
         fail_input("--%s needs a value: --%s %s.", flag->name, flag->name, flag->placeholder);
     } else if (flag->kind == FLAG_INT) {

@@ -1,4 +1,5 @@
 // Long flags from one table: `--flag value` or `--flag=value`. A variable's value before parsing is its default.
+// A switch stands alone, and `--switch=false` turns it off.
 //
 //     Flag flags[] = {
 //         flag_section("Data"),

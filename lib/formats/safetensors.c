@@ -86,6 +86,18 @@ void floats_to_dtype(void *out, const float *in, size_t count, Dtype dtype) {
     }
 }
 
+bool all_finite(const void *values, size_t count, Dtype dtype) {
+    int finite = 1;
+    if (dtype == DTYPE_F32) {
+        const float *floats = values;
+        for (size_t i = 0; i < count; i++) finite &= magnitude_bits(floats[i]) < bits_of_float(INFINITY);
+    } else {
+        const uint16_t *halves = values, exponent = dtype == DTYPE_BF16 ? 0x7f80 : 0x7c00;
+        for (size_t i = 0; i < count; i++) finite &= (halves[i] & exponent) != exponent;
+    }
+    return finite;
+}
+
 ShapeText shape_text(const int64_t *shape, int n_dims) {
     ShapeText result = {"["};
     size_t length = 1;
@@ -301,8 +313,8 @@ void safetensors_close(Safetensors *checkpoint) {
     *checkpoint = (Safetensors){0};
 }
 
-void safetensors_read(float *out, const Safetensors *checkpoint, const StoredTensor *tensor, uint64_t first,
-                      size_t count) {
+void safetensors_read_stored(void *out, const Safetensors *checkpoint, const StoredTensor *tensor, uint64_t first,
+                             size_t count) {
     const File *file = &checkpoint->files[tensor->file].file;
     if (tensor->dtype == DTYPE_OTHER) {
         fail_input(
@@ -316,18 +328,30 @@ void safetensors_read(float *out, const Safetensors *checkpoint, const StoredTen
     }
     size_t element_bytes = dtype_bytes(tensor->dtype);
     file_read(file, out, count * element_bytes, tensor->offset + first * element_bytes);
+}
+
+void safetensors_read(float *out, const Safetensors *checkpoint, const StoredTensor *tensor, uint64_t first,
+                      size_t count) {
+    safetensors_read_stored(out, checkpoint, tensor, first, count);
     floats_from_dtype(out, out, count, tensor->dtype);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Writing
 
-uint64_t safetensors_write_header(const File *file, StoredTensor *tensors, int n_tensors) {
+#define METADATA_START "{\"__metadata__\":{\"format\":\"pt\""
+#define CONTENT_FORMAT ",\"content\":\"%s\""
+
+TensorHeader safetensors_header(StoredTensor *tensors, int n_tensors, const char *content) {
     char *text = NULL;
     size_t text_bytes = 0;
     FILE *header = open_memstream(&text, &text_bytes);
     if (!header) fail_run("out of host memory");
-    fputs("{\"__metadata__\":{\"format\":\"pt\"}", header);
+    uint64_t json_bytes = 0;
+    fwrite(&json_bytes, sizeof json_bytes, 1, header);
+    fputs(METADATA_START, header);
+    if (content) fprintf(header, CONTENT_FORMAT, content);
+    fputc('}', header);
     uint64_t data_bytes = 0;
     for (StoredTensor *tensor = tensors; tensor < tensors + n_tensors; tensor++) {
         tensor->dtype_name = DTYPES[tensor->dtype].name;
@@ -345,12 +369,16 @@ uint64_t safetensors_write_header(const File *file, StoredTensor *tensors, int n
     fprintf(header, "%*s", (int)(-ftell(header) & 7), "");  // readers that map the file want the data aligned
     if (fclose(header) != 0) fail_run("out of host memory");
 
-    uint64_t header_bytes = text_bytes, data_start = sizeof header_bytes + header_bytes;
-    for (int i = 0; i < n_tensors; i++) tensors[i].offset += data_start;
-    if (file) {
-        file_write(file, &header_bytes, sizeof header_bytes, 0);
-        file_write(file, text, text_bytes, sizeof header_bytes);
-    }
-    free(text);
-    return data_start + data_bytes;
+    json_bytes = text_bytes - sizeof json_bytes;
+    memcpy(text, &json_bytes, sizeof json_bytes);
+    for (int i = 0; i < n_tensors; i++) tensors[i].offset += text_bytes;
+    return (TensorHeader){text, text_bytes, text_bytes + data_bytes};
+}
+
+bool safetensors_has_content(const File *file, const char *content) {
+    char *expected = format_text(METADATA_START CONTENT_FORMAT, content), *found = allocate(strlen(expected) + 1, 1);
+    if (file->bytes >= sizeof(uint64_t) + strlen(expected)) file_read(file, found, strlen(expected), sizeof(uint64_t));
+    bool same = strcmp(found, expected) == 0;
+    free(expected), free(found);
+    return same;
 }

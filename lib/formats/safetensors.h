@@ -43,7 +43,9 @@ void safetensors_close(Safetensors *checkpoint);
 
 const StoredTensor *safetensors_find(const Safetensors *checkpoint, const char *name);  // NULL if there is none
 
-// Elements [first, first + count) as fp32. It reads those bytes of the file and no others.
+// Elements [first, first + count), as they are stored or as fp32. They read those bytes of the file and no others.
+void safetensors_read_stored(void *out, const Safetensors *checkpoint, const StoredTensor *tensor, uint64_t first,
+                             size_t count);
 void safetensors_read(float *out, const Safetensors *checkpoint, const StoredTensor *tensor, uint64_t first,
                       size_t count);
 
@@ -52,9 +54,17 @@ size_t dtype_bytes(Dtype dtype);
 void floats_from_dtype(float *out, const void *in, size_t count, Dtype dtype);
 void floats_to_dtype(void *out, const float *in, size_t count, Dtype dtype);  // to nearest, ties to even
 
-// The caller sets each tensor's name, dtype, n_dims and shape. This sets the rest, placing the tensors in the order
-// given, writes the header unless `file` is NULL, and returns the size of the whole file. The caller writes the data.
-uint64_t safetensors_write_header(const File *file, StoredTensor *tensors, int n_tensors);
+bool all_finite(const void *values, size_t count, Dtype dtype);  // of BF16, F16 or F32
+
+typedef struct {
+    char *data;  // to be freed
+    uint64_t bytes, file_bytes;
+} TensorHeader;
+
+// The start of a new file. The caller sets each tensor's name, dtype, n_dims and shape, and this sets the rest, placing
+// the tensors in the order given. `content`, unless NULL, is a word in the metadata by which the file is known again.
+TensorHeader safetensors_header(StoredTensor *tensors, int n_tensors, const char *content);
+bool safetensors_has_content(const File *file, const char *content);
 
 // "[5120, 17408]", valid to the end of the statement.
 typedef struct {

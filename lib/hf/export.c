@@ -1,115 +1,36 @@
 #include "lib/hf/export.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <fnmatch.h>
-#include <math.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 
+#include "kernels/merge.h"
+#include "lib/base/threads.h"
 #include "lib/ranks/progress.h"
 #include "lib/ranks/ranks.h"
-#include "lib/ranks/watchdog.h"
 
-#define MAX_FOLDER_DEPTH 8     // links may form a loop
-#define F16_OVERFLOW 65520.0f  // the least that rounds to infinity
+#define LEAST_BYTES_TO_HURRY (1 << 20)  // smaller writes wait for their neighbours
 
-static void copy_bytes(const File *to, const File *from, uint64_t offset, uint64_t bytes) {
-    size_t block = MIN(bytes, STREAM_ELEMENTS * sizeof(float));
-    char *buffer = allocate(block, 1);
-    for (uint64_t done = 0; done < bytes; done += block) {
-        file_read(from, buffer, MIN(block, bytes - done), offset + done);
-        file_write(to, buffer, MIN(block, bytes - done), offset + done);
-        progress_add(MIN(block, bytes - done));
-    }
-    free(buffer);
-}
+typedef enum { BLOCK_TRAINED, BLOCK_MERGED, BLOCK_COPIED } BlockKind;
 
-static void sync_and_close(File *file) {
-    file_sync(file);
-    file_close(file);
-}
+typedef struct {
+    BlockKind kind;
+    const StoredTensor *tensor;  // says the file, the place and the dtype
+    const Parameter *parameter;
+    Range range;  // of elements; of bytes when it is copied
+} Block;
 
-// ---------------------------------------------------------------------------------------------------------------
-// Side files
+typedef struct {
+    const ModelFiles *model;  // NULL for an ArrayFile
+    const PeftFiles *adapter;
+    Source trained;
+    Array array;
+    File *files;
+    int n_files;
+    Block *blocks;  // this rank's
+    size_t n_blocks, n_dealt;
+} Export;
 
-static bool is_left_out(const char *name, const ModelFiles *model) {
-    const char *patterns[] = {
-        "*.safetensors", "*.bin",  "*.bin.index.json", "*.gguf", "*.pt",     "*.pth", "*.ckpt", "*.h5",
-        "*.msgpack",     "*.onnx", "*.onnx_data",      "onnx",   "openvino", ".git",  ".cache"};
-    for (int i = 0; i < COUNT_OF(patterns); i++) {
-        if (fnmatch(patterns[i], name, 0) == 0) return true;
-    }
-    return !model->files.has_index && strcmp(name, "model.safetensors.index.json") == 0;
-}
-
-static bool is_tensor_file(const char *name, const ModelFiles *model) {
-    for (int f = 0; f < model->files.n_files; f++) {
-        if (strcmp(name, model->files.files[f].name) == 0) return true;
-    }
-    return false;
-}
-
-// Returns the bytes of the side files under `from`, and copies them unless `to` is NULL. Links are followed.
-static uint64_t copy_side_files(const char *to, const char *from, const ModelFiles *model, const char *out, int depth) {
-    if (depth > MAX_FOLDER_DEPTH) fail_input("%s: folders nest more than %d deep.", from, MAX_FOLDER_DEPTH);
-    if (to) make_output_folder(to);
-    struct stat out_status = {0};
-    stat(out, &out_status);  // --out may lie inside the model's folder
-    uint64_t bytes = 0;
-    Listing listing = list_directory(from);
-    for (int i = 0; i < listing.count; i++) {
-        if (is_left_out(listing.names[i], model)) {
-            if (to && listing.names[i][0] != '.' && !(depth == 0 && is_tensor_file(listing.names[i], model))) {
-                say("leaving out %s/%s: the trained weights are not in it", from, listing.names[i]);
-            }
-            continue;
-        }
-        char *source = format_text("%s/%s", from, listing.names[i]);
-        char *target = to ? format_text("%s/%s", to, listing.names[i]) : NULL;
-        // Not file_open(): a picture that is still a Git LFS pointer is no reason to stop.
-        File original = {open(source, O_RDONLY | O_NONBLOCK), source, 0};
-        struct stat status;
-        if (original.descriptor < 0 || fstat(original.descriptor, &status) != 0) {
-            fail_input("%s: %s. The export copies the model's whole folder: mend or remove it.", source,
-                       strerror(errno));
-        }
-        if (S_ISREG(status.st_mode)) {
-            bytes += status.st_size;
-            if (target) {
-                File copy = file_create(target);
-                copy_bytes(&copy, &original, 0, status.st_size);
-                sync_and_close(&copy);
-            }
-        } else if (S_ISDIR(status.st_mode) &&
-                   (status.st_ino != out_status.st_ino || status.st_dev != out_status.st_dev)) {
-            bytes += copy_side_files(target, source, model, out, depth + 1);
-        }
-        file_close(&original);
-        free(target);
-    }
-    listing_free(&listing);
-    if (to) sync_directory(to);
-    return bytes;
-}
-
-static uint64_t tensor_file_bytes(const ModelFiles *model) {
-    uint64_t bytes = 0;
-    for (int f = 0; f < model->files.n_files; f++) bytes += model->files.files[f].file.bytes;
-    return bytes;
-}
-
-uint64_t export_bytes(const char *out, const ModelFiles *model) {
-    return copy_side_files(NULL, model->folder, model, out, 0) + tensor_file_bytes(model);
-}
-
-// ---------------------------------------------------------------------------------------------------------------
-// Tensors
-
-// BF16's ties go away from zero, as a master weight's do: the export is then the very weights that were evaluated.
-static void round_as_trained(float *values, size_t count) {
-    for (size_t i = 0; i < count; i++) values[i] = bf16_to_float(bf16_truncated(values[i], 0x8000));
-}
+// ---------------------------------------------------------------------------------------------------------------------
+// One block
 
 // A master weight has 24 bits. Where training has not moved it, an F32 source keeps all of its 32.
 static void restore_unmoved(float *values, const ModelFiles *model, const StoredTensor *tensor, Range range) {
@@ -124,119 +45,179 @@ static void restore_unmoved(float *values, const ModelFiles *model, const Stored
     free(source);
 }
 
-// The last update is followed by no step that would show this.
-static void refuse_non_finite(const float *values, size_t count, const StoredTensor *tensor) {
-    float limit = tensor->dtype == DTYPE_F16 ? F16_OVERFLOW : INFINITY;
-    bool finite = true;
-    for (size_t i = 0; i < count; i++) finite &= fabsf(values[i]) < limit;
-    if (finite) return;
-    fail_run(
-        "%s has a value that is not finite in its dtype, so nothing was exported. Lower --lr, or use --export-from on "
-        "an earlier checkpoint.",
-        tensor->name);
+static void read_trained(void *out, const Export *export, const Block *block) {
+    const Source *source = &export->trained;
+    const Dtype dtype = block->tensor->dtype;
+    const Range range = block->range;
+    bool restores = export->model && dtype == DTYPE_F32 && state_element_bytes(block->parameter, ARRAY_LOW_BITS);
+    if (!restores && source->read_stored(out, dtype, source->context, block->parameter, export->array, range)) return;
+
+    float *values = out;
+    source->read(values, source->context, block->parameter, export->array, range);
+    if (restores) restore_unmoved(values, export->model, block->tensor, range);
+    // BF16's ties go away from zero, as a master weight's do: the export is then the very weights that were evaluated.
+    for (size_t i = 0; dtype == DTYPE_BF16 && i < range.count; i++) {
+        values[i] = bf16_to_float(bf16_truncated(values[i], 0x8000));
+    }
+    floats_to_dtype(out, values, range.count, dtype);
 }
 
-// `file` is open on rank 0 alone, where `tensor` says the place and the dtype. `model` may be NULL.
-static void write_tensor(const File *file, const StoredTensor *tensor, const ModelFiles *model,
-                         const Parameter *parameter, Array array, Source source) {
-    float *values = allocate(MIN(STREAM_ELEMENTS, parameter->elements), sizeof *values);
-    for (size_t first = 0; first < parameter->elements; first += STREAM_ELEMENTS) {
-        Range range = {first, MIN(STREAM_ELEMENTS, parameter->elements - first)};
-        source.read(values, source.context, parameter, array, range);
-        if (this_rank() != 0) continue;
-        if (tensor->dtype == DTYPE_BF16) round_as_trained(values, range.count);
-        if (model && tensor->dtype == DTYPE_F32 && state_element_bytes(parameter, ARRAY_LOW_BITS)) {
-            restore_unmoved(values, model, tensor, range);
+// It starts from the source's own weights, whatever form they were held in while training.
+static void read_merged(void *out, const Export *export, const Block *block) {
+    const PeftFiles *adapter = export->adapter;
+    const StoredTensor *tensor = block->tensor;
+    const StoredTensor *a = peft_factor(adapter, block->parameter, 'A'),
+                       *b = peft_factor(adapter, block->parameter, 'B');
+    const size_t rank = adapter->lora.rank, columns = tensor->shape[1], rows = block->range.count / columns;
+    float *a_values = reallocate(NULL, (columns + rows) * rank, sizeof(float)), *b_values = a_values + a->elements;
+    safetensors_read(a_values, &adapter->file, a, 0, a->elements);
+    safetensors_read(b_values, &adapter->file, b, block->range.first / columns * rank, rows * rank);
+    safetensors_read_stored(out, &export->model->files, tensor, block->range.first, block->range.count);
+
+    if (tensor->dtype == DTYPE_F16) floats_from_dtype(out, out, block->range.count, DTYPE_F16);
+    MergeRows merge = {out,       tensor->dtype == DTYPE_BF16,
+                       b_values,  a_values,
+                       (int)rows, (int)columns,
+                       (int)rank, (float)(adapter->lora.alpha / (double)rank)};
+    if (!merge_on_device(merge)) merge_on_host(merge);
+    if (tensor->dtype == DTYPE_F16) floats_to_dtype(out, out, block->range.count, DTYPE_F16);
+    free(a_values);
+}
+
+static void write_block(void *context, size_t item, int worker) {
+    const Export *export = context;
+    const Block *block = &export->blocks[item];
+    const StoredTensor *tensor = block->tensor;
+    void *buffer = block_buffer(worker);
+    size_t element_bytes = block->kind == BLOCK_COPIED ? 1 : dtype_bytes(tensor->dtype);
+    uint64_t offset = tensor->offset + block->range.first * element_bytes, bytes = block->range.count * element_bytes;
+    if (block->kind == BLOCK_COPIED) {
+        file_read(&export->model->files.files[tensor->file].file, buffer, bytes, offset);
+    } else {
+        (block->kind == BLOCK_MERGED ? read_merged : read_trained)(buffer, export, block);
+        if (export->array == ARRAY_WEIGHT && !all_finite(buffer, block->range.count, tensor->dtype)) {
+            fail_run(
+                "%s has a value that is not finite in its dtype, so nothing was exported. Lower --lr, or use "
+                "--export-from on an earlier checkpoint.",
+                tensor->name);
         }
-        if (array == ARRAY_WEIGHT) refuse_non_finite(values, range.count, tensor);
-        size_t element_bytes = dtype_bytes(tensor->dtype);
-        floats_to_dtype(values, values, range.count, tensor->dtype);
-        file_write(file, values, range.count * element_bytes, tensor->offset + first * element_bytes);
-        progress_add(range.count * element_bytes);
     }
-    free(values);
-    ranks_barrier();  // so that the watchdog sees progress on ranks that had nothing to send
+    file_write(&export->files[tensor->file], buffer, bytes, offset);
+    if (bytes >= LEAST_BYTES_TO_HURRY) file_start_writing(&export->files[tensor->file], offset, bytes);
 }
 
-static void write_tensor_file(const char *folder, const TensorFile *source, const ModelFiles *model, Source weights) {
-    File file = {0};
-    if (this_rank() == 0) {
-        char *path = format_text("%s/%s", folder, source->name);
-        file = file_create(path);
-        free(path);
-        copy_bytes(&file, &source->file, 0, source->data_start);
+// ---------------------------------------------------------------------------------------------------------------------
+// A rank's blocks
+
+// What is on a device is written by the rank that holds it. What is in files is dealt out in turn.
+static void add_blocks(Export *export, BlockKind kind, const StoredTensor *tensor, const Parameter *parameter) {
+    const State *state = kind == BLOCK_TRAINED ? export->trained.state : NULL;
+    Range all = {0, kind == BLOCK_COPIED ? tensor->bytes : tensor->elements};
+    if (state) all = state_own_part(state, parameter);
+    size_t size = kind == BLOCK_COPIED ? BLOCK_BYTES : BLOCK_ELEMENTS;
+    if (kind == BLOCK_MERGED) size -= size % tensor->shape[1];  // whole rows
+    if (size == 0) fail_run("%s: cannot merge rows of more than %s.", tensor->name, with_commas(BLOCK_ELEMENTS).text);
+    export->blocks = reallocate(export->blocks, export->n_blocks + CEIL_DIV(all.count, size), sizeof(Block));
+    for (size_t done = 0; done < all.count; done += size) {
+        if (!state && (int)(export->n_dealt++ % rank_count()) != this_rank()) continue;
+        Range range = {all.first + done, MIN(size, all.count - done)};
+        export->blocks[export->n_blocks++] = (Block){kind, tensor, parameter, range};
     }
-    for (int t = 0; t < source->n_tensors; t++) {
-        const StoredTensor *tensor = &model->files.tensors[source->first_tensor + t];
-        const Parameter *parameter = model_files_parameter(model, tensor);
-        if (parameter) {
-            write_tensor(&file, tensor, model, parameter, ARRAY_WEIGHT, weights);
-        } else if (this_rank() == 0) {
-            copy_bytes(&file, &source->file, tensor->offset, tensor->bytes);
-        }
-    }
-    if (this_rank() == 0) sync_and_close(&file);
 }
 
-char *export_begin_folder(const char *out, const char *name) {
-    watch_activity("the export");
-    watch_expect_disk_waits();
-    char *partial = format_text("%s/%s.partial", out, name);
-    if (this_rank() == 0) {
-        remove_tree(partial);
-        make_output_folder(partial);
-    }
-    return partial;
+static void write_blocks(void *context) {
+    Export *export = context;
+    work_in_parallel(write_block, export, export->n_blocks, progress_add);
+    for (int f = 0; f < export->n_files; f++) file_sync(&export->files[f]);
 }
 
-void export_publish_folder(const char *out, const char *name) {
-    if (this_rank() != 0) return;
-    char *whole = format_text("%s/%s", out, name), *partial = format_text("%s.partial", whole);
-    char *replaced = format_text("%s.replaced", whole);
-    sync_directory(partial);
-    remove_tree(replaced);
-    if (path_exists(whole)) rename_path(whole, replaced);
-    rename_path(partial, whole);
-    sync_directory(out);
-    remove_tree(replaced);
-    free(whole), free(partial), free(replaced);
-}
-
-void export_model(const char *out, const ModelFiles *model, Source weights) {
-    double start = seconds_now();
-    say("exporting to %s/model", out);
-    char *partial = export_begin_folder(out, "model");
-    if (this_rank() == 0) copy_side_files(partial, model->folder, model, out, 0);
-    progress_begin("exporting", tensor_file_bytes(model));
-    for (int f = 0; f < model->files.n_files; f++) write_tensor_file(partial, &model->files.files[f], model, weights);
+// The files are closed after a failure too, or removing them would free no space for a checkpoint.
+static void write_and_close(Export *export) {
+    Failure failure;
+    progress_begin("exporting", (double)export->n_blocks);
+    bool written = try_call(write_blocks, export, &failure);
     progress_end();
-    export_publish_folder(out, "model");
-    say("exported %s/model in %.1f s", out, seconds_now() - start);
-    free(partial);
+    free(export->blocks);
+    for (int f = 0; f < export->n_files; f++) file_close(&export->files[f]);
+    if (!written) fail_with(&failure);
 }
 
-void export_tensors(const char *path, const ParameterTable *table, const char *const *names, Array array,
-                    Source source) {
-    watch_expect_disk_waits();
-    StoredTensor *tensors = allocate(table->n_parameters, sizeof *tensors);
-    for (int p = 0; p < table->n_parameters; p++) {
-        const Parameter *parameter = &table->parameters[p];
-        tensors[p] = (StoredTensor){.name = names[p], .dtype = DTYPE_F32, .n_dims = parameter->n_dims};
-        memcpy(tensors[p].shape, parameter->shape, sizeof parameter->shape);
+// A file has its whole size before other ranks open it: on NFS, a write past the end may zero the rest of its page.
+static void begin_file(const char *path, TensorHeader header) {
+    File file = file_create(path);
+    file_write(&file, header.data, header.bytes, 0);
+    file_resize(&file, header.file_bytes);
+    file_close(&file);
+    free(header.data);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// The model
+
+void export_model_begin(const char *folder, const ModelFiles *model) {
+    for (const TensorFile *from = model->files.files; from < model->files.files + model->files.n_files; from++) {
+        TensorHeader header = {allocate(from->data_start, 1), from->data_start, from->file.bytes};
+        file_read(&from->file, header.data, header.bytes, 0);
+        char *path = format_text("%s/%s", folder, from->name);
+        begin_file(path, header);
+        free(path);
     }
-    char *partial = format_text("%s.partial", path);
-    File file = {0};
-    if (this_rank() == 0) {
-        file = file_create(partial);
-        safetensors_write_header(&file, tensors, table->n_parameters);
+}
+
+void export_model_fill(const char *folder, const ModelFiles *model, Source trained, const PeftFiles *adapter) {
+    const Safetensors *source = &model->files;
+    Export export = {model, adapter, trained, ARRAY_WEIGHT, allocate(source->n_files, sizeof(File)), .n_files = 0};
+    for (; export.n_files < source->n_files; export.n_files++) {
+        char *path = format_text("%s/%s", folder, source->files[export.n_files].name);
+        export.files[export.n_files] = file_open_for_writing(path);
+        free(path);
     }
-    for (int p = 0; p < table->n_parameters; p++) {
-        write_tensor(&file, &tensors[p], NULL, &table->parameters[p], array, source);
+    for (const StoredTensor *tensor = source->tensors; tensor < source->tensors + source->n_tensors; tensor++) {
+        const Parameter *parameter = model_files_parameter(model, tensor);
+        BlockKind kind = parameter && parameter->trains ? BLOCK_TRAINED : BLOCK_COPIED;
+        if (parameter && adapter && peft_factor(adapter, parameter, 'A')) kind = BLOCK_MERGED;
+        add_blocks(&export, kind, tensor, parameter);
     }
-    if (this_rank() == 0) {
-        sync_and_close(&file);
-        rename_path(partial, path);
+    write_and_close(&export);
+    free(export.files);
+}
+
+uint64_t export_model_bytes(const ModelFiles *model) {
+    uint64_t bytes = 0;
+    for (int f = 0; f < model->files.n_files; f++) bytes += model->files.files[f].file.bytes;
+    return bytes;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// One array
+
+// `tensors` has room for all parameters, and gets those that train.
+static TensorHeader lay_out_array(StoredTensor *tensors, const ArrayFile *file) {
+    int count = 0;
+    for (int p = 0; p < file->table->n_parameters; p++) {
+        const Parameter *parameter = &file->table->parameters[p];
+        if (!parameter->trains) continue;
+        tensors[count] = (StoredTensor){.name = file->names[p], .dtype = DTYPE_F32, .n_dims = parameter->n_dims};
+        memcpy(tensors[count++].shape, parameter->shape, sizeof parameter->shape);
     }
-    free(partial);
+    return safetensors_header(tensors, count, file->array == ARRAY_GRADIENT ? GRADIENTS_CONTENT : NULL);
+}
+
+void export_array_begin(const ArrayFile *file) {
+    StoredTensor *tensors = allocate(file->table->n_parameters, sizeof *tensors);
+    begin_file(file->path, lay_out_array(tensors, file));
+    free(tensors);
+}
+
+void export_array_fill(const ArrayFile *file, Source trained) {
+    StoredTensor *tensors = allocate(file->table->n_parameters, sizeof *tensors), *next = tensors;
+    free(lay_out_array(tensors, file).data);
+    File out = file_open_for_writing(file->path);
+    Export export = {.trained = trained, .array = file->array, .files = &out, .n_files = 1};
+    for (int p = 0; p < file->table->n_parameters; p++) {
+        const Parameter *parameter = &file->table->parameters[p];
+        if (parameter->trains) add_blocks(&export, BLOCK_TRAINED, next++, parameter);
+    }
+    write_and_close(&export);
     free(tensors);
 }

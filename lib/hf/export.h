@@ -1,22 +1,28 @@
-// Writes trained values under the source checkpoint's names. All ranks call these, and rank 0 streams to the disk.
+// Writes trained values into safetensors files. One rank begins them; then every rank fills in its own part, with no
+// word to the others, and syncs it.
 #pragma once
 
 #include "lib/hf/model_files.h"
+#include "lib/hf/peft.h"
 
 BEGIN_C_LINKAGE
 
-// `out`/model becomes a copy of the source folder, file for file, with the weights replaced. It appears whole or not
-// at all. Copies of the weights in other formats are left out: they would be the untrained model.
-void export_model(const char *out, const ModelFiles *model, Source weights);
-uint64_t export_bytes(const char *out, const ModelFiles *model);
+// The source's own files of weights, with the same headers, in `folder`. A tensor that trains comes from `trained`, one
+// that `adapter` adapts is merged with it, and any other is copied. `adapter` may be NULL.
+void export_model_begin(const char *folder, const ModelFiles *model);
+void export_model_fill(const char *folder, const ModelFiles *model, Source trained, const PeftFiles *adapter);
+uint64_t export_model_bytes(const ModelFiles *model);
 
-// A folder appears whole or not at all. The first makes an empty `out`/`name`.partial and returns that path, to be
-// freed. Once rank 0 has filled it with synced files, the second puts it in the place of `out`/`name`.
-char *export_begin_folder(const char *out, const char *name);
-void export_publish_folder(const char *out, const char *name);
+// One array of every parameter that trains, in fp32.
+typedef struct {
+    const char *path;
+    const ParameterTable *table;
+    char **names;  // (parameters)
+    Array array;
+} ArrayFile;
 
-// One array of every parameter, as an fp32 safetensors file that appears whole. `names` is (parameters).
-void export_tensors(const char *path, const ParameterTable *table, const char *const *names, Array array,
-                    Source source);
+#define GRADIENTS_CONTENT "gradients"  // marks a file of ARRAY_GRADIENT
+void export_array_begin(const ArrayFile *file);
+void export_array_fill(const ArrayFile *file, Source trained);
 
 END_C_LINKAGE

@@ -1,6 +1,5 @@
 #include "lib/hf/model_files.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 #include "lib/base/crc32.h"
@@ -29,13 +28,16 @@ bool is_float_tensor(const StoredTensor *tensor) {
     return tensor->dtype == DTYPE_BF16 || tensor->dtype == DTYPE_F16 || tensor->dtype == DTYPE_F32;
 }
 
-void read_finite(float *out, const Safetensors *files, const StoredTensor *tensor, Range range) {
-    safetensors_read(out, files, tensor, range.first, range.count);
-    int all_finite = 1;
-    for (size_t i = 0; i < range.count; i++) all_finite &= magnitude_bits(out[i]) < bits_of_float(INFINITY);
-    if (all_finite) return;
+static void read_stored_finite(void *out, const Safetensors *files, const StoredTensor *tensor, Range range) {
+    safetensors_read_stored(out, files, tensor, range.first, range.count);
+    if (all_finite(out, range.count, tensor->dtype)) return;
     fail_input("%s: %s holds a value that is not finite. The file is damaged: download it again.",
                files->files[tensor->file].file.path, tensor->name);
+}
+
+void read_finite(float *out, const Safetensors *files, const StoredTensor *tensor, Range range) {
+    read_stored_finite(out, files, tensor, range);
+    floats_from_dtype(out, out, range.count, tensor->dtype);
 }
 
 // transformers would use a bias that we train without, and more layers would be exported as if they were trained.
@@ -97,7 +99,16 @@ static void read_weights(float *out, const void *context, const Parameter *param
     read_finite(out, &model->files, model->tensors[parameter - model->table->parameters], range);
 }
 
-Source model_files_as_source(const ModelFiles *model) { return (Source){read_weights, model}; }
+static bool read_stored(void *out, Dtype dtype, const void *context, const Parameter *parameter, Array array,
+                        Range range) {
+    const ModelFiles *model = context;
+    const StoredTensor *tensor = model->tensors[parameter - model->table->parameters];
+    if (array != ARRAY_WEIGHT || tensor->dtype != dtype) return false;
+    read_stored_finite(out, &model->files, tensor, range);
+    return true;
+}
+
+Source model_files_as_source(const ModelFiles *model) { return (Source){read_weights, read_stored, model, NULL}; }
 
 const Parameter *model_files_parameter(const ModelFiles *model, const StoredTensor *tensor) {
     for (int p = 0; p < model->table->n_parameters; p++) {

@@ -1,8 +1,7 @@
 // The source checkpoint's tensors, matched with the table of parameters.
 #pragma once
 
-#include "lib/formats/safetensors.h"
-#include "lib/state/state.h"
+#include "lib/state/source.h"
 
 BEGIN_C_LINKAGE
 

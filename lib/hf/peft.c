@@ -35,12 +35,20 @@ static void refuse_variants(const Json *config) {
     }
 }
 
-// Marks the tensor as used.
-static bool has_factor(const Safetensors *file, bool *used, const Parameter *matrix, char letter, int rank) {
+const StoredTensor *peft_factor(const PeftFiles *peft, const Parameter *matrix, char letter) {
+    if (!matrix->is_adaptable) return NULL;
     char *name =
         format_text("%.*s.lora_%c.weight", (int)(strrchr(matrix->name, '.') - matrix->name), matrix->name, letter);
-    const StoredTensor *tensor = matrix->is_adaptable ? find_factor(file, name) : NULL;
+    const StoredTensor *tensor = find_factor(&peft->file, name);
     free(name);
+    return tensor;
+}
+
+// Marks the tensor as used.
+static bool has_factor(const PeftFiles *peft, bool *used, const Parameter *matrix, char letter) {
+    const Safetensors *file = &peft->file;
+    const StoredTensor *tensor = peft_factor(peft, matrix, letter);
+    const int rank = peft->lora.rank;
     if (!tensor) return false;
     const int64_t shape[] = {letter == 'A' ? rank : matrix->shape[0], letter == 'A' ? matrix->shape[1] : rank};
     if (!is_float_tensor(tensor) || tensor->n_dims != 2 || memcmp(tensor->shape, shape, sizeof shape) != 0) {
@@ -54,7 +62,7 @@ static bool has_factor(const Safetensors *file, bool *used, const Parameter *mat
 
 PeftFiles peft_open(const char *folder, const ParameterTable *base) {
     char *config_path = format_text("%s/adapter_config.json", folder);
-    char *path = format_text("%s/adapter_model.safetensors", folder);
+    char *path = format_text("%s/" ADAPTER_FILE, folder);
     Json *config = json_read_file(config_path);
     refuse_variants(json_object(config));
     int rank = (int)json_int(json_get(config, "r"), 1, MAX_LORA_RANK);
@@ -63,8 +71,8 @@ PeftFiles peft_open(const char *folder, const ParameterTable *base) {
 
     bool *chosen = allocate(base->n_parameters, sizeof *chosen), *used = allocate(peft.file.n_tensors, sizeof *used);
     for (int p = 0; p < base->n_parameters; p++) {
-        chosen[p] = has_factor(&peft.file, used, &base->parameters[p], 'A', rank);
-        if (chosen[p] != has_factor(&peft.file, used, &base->parameters[p], 'B', rank)) {
+        chosen[p] = has_factor(&peft, used, &base->parameters[p], 'A');
+        if (chosen[p] != has_factor(&peft, used, &base->parameters[p], 'B')) {
             fail_input("%s has only one of lora_A and lora_B for %s.", path, base->parameters[p].name);
         }
     }
@@ -86,7 +94,7 @@ static void read_factor(float *out, const void *context, const Parameter *factor
     read_finite(out, &peft->file, find_factor(&peft->file, factor->name), range);
 }
 
-Source peft_as_source(const PeftFiles *peft) { return (Source){read_factor, peft}; }
+Source peft_as_source(const PeftFiles *peft) { return (Source){.read = read_factor, .context = peft}; }
 
 char **peft_tensor_names(const Adapters *adapters, const ModelFiles *source) {
     char **names = allocate(adapters->table.n_parameters, sizeof *names);

@@ -6,6 +6,8 @@
 
 BEGIN_C_LINKAGE
 
+#define ADAPTER_FILE "adapter_model.safetensors"
+
 typedef struct {
     Safetensors file;
     LoraOptions lora;  // what it was trained with
@@ -13,6 +15,7 @@ typedef struct {
 
 // Refuses what plain LoRA on `base` cannot hold.
 PeftFiles peft_open(const char *folder, const ParameterTable *base);
+const StoredTensor *peft_factor(const PeftFiles *peft, const Parameter *matrix, char letter);  // 'A' or 'B'; or NULL
 Source peft_as_source(const PeftFiles *peft);
 
 // Each adapter tensor's name in such a file. It spells the module as `source` does: under another prefix PEFT would

@@ -116,13 +116,6 @@ void ranks_all_to_all(void *out, const void *in, size_t bytes, Group group) {
     watch_on_host(NULL);
 }
 
-void ranks_send_to_first(void *data, size_t bytes, int sender) {
-    if (sender == 0 || (place.rank != 0 && place.rank != sender)) return;
-    watch_on_host("a transfer to rank 0");
-    transport_send_to_first(data, bytes, sender);
-    watch_on_host(NULL);
-}
-
 // (group size, count), to be freed.
 static double *gather_doubles(const double *values, int count, Group group) {
     double *all = allocate((size_t)group_size(group) * count, sizeof *all);
@@ -150,10 +143,17 @@ void ranks_barrier(void) {
     watch_on_host(NULL);
 }
 
+bool ranks_try(void (*function)(void *context), void *context, Failure *failure) {
+    int witness = (int)ranks_minimum(try_call(function, context, failure) ? place.size : place.rank);
+    if (witness < place.size) ranks_broadcast(failure, sizeof *failure, witness, GROUP_WORLD);
+    return witness == place.size;
+}
+
 static void print_line(FILE *out, const char *prefix, const char *format, va_list arguments) {
     if (place.rank != 0) return;
-    char line[4096];
-    vsnprintf(line, sizeof line, format, arguments);
+    char raw[4096], line[sizeof raw];
+    vsnprintf(raw, sizeof raw, format, arguments);
+    spell_out_controls(line, sizeof line, raw, true);
     fprintf(out, "%s%s\n", prefix, line);
 }
 

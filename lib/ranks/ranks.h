@@ -20,7 +20,10 @@ int ranks_on_node(void);
 void ranks_barrier(void);
 void ranks_sum(double *values, int count, Group group);  // in rank order, so every rank gets the same bits
 double ranks_minimum(double value);
-void ranks_send_to_first(void *data, size_t bytes, int sender);  // other ranks return at once
+
+// try_call() on every rank. If it fails on any, all return false with the lowest such rank's failure. `function` must
+// not wait for another rank.
+bool ranks_try(void (*function)(void *context), void *context, Failure *failure);
 
 // One line on standard output, or a warning on standard error, from rank 0 alone.
 void say(const char *format, ...) PRINTF_LIKE(1);

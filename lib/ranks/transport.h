@@ -19,7 +19,6 @@ void transport_finish(void);
 void transport_broadcast(void *data, size_t bytes, int root, Group group);
 void transport_all_gather(void *out, const void *in, size_t bytes, Group group);
 void transport_all_to_all(void *out, const void *in, size_t bytes, Group group);
-void transport_send_to_first(void *data, size_t bytes, int sender);
 
 // A rank that has printed a failure tells the others, so that a fault common to all is printed once.
 void transport_announce_failure(void);

@@ -4,7 +4,7 @@
 
 #include "lib/ranks/transport.h"
 
-enum { TAG_DATA, TAG_FAILURE };
+enum { TAG_FAILURE };
 static MPI_Comm communicators[N_GROUPS];
 static Place place;
 
@@ -74,13 +74,6 @@ void transport_all_gather(void *out, const void *in, size_t bytes, Group group) 
 void transport_all_to_all(void *out, const void *in, size_t bytes, Group group) {
     MPI_Datatype type = type_of(bytes);
     check(MPI_Alltoall(in, 1, type, out, 1, type, communicators[group]));
-    check(MPI_Type_free(&type));
-}
-
-void transport_send_to_first(void *data, size_t bytes, int sender) {
-    MPI_Datatype type = type_of(bytes);
-    if (place.rank == sender) check(MPI_Ssend(data, 1, type, 0, TAG_DATA, MPI_COMM_WORLD));
-    if (place.rank == 0) check(MPI_Recv(data, 1, type, sender, TAG_DATA, MPI_COMM_WORLD, MPI_STATUS_IGNORE));
     check(MPI_Type_free(&type));
 }
 

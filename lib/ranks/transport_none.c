@@ -16,7 +16,6 @@ void transport_finish(void) { abort(); }
 void transport_broadcast(void *data, size_t bytes, int root, Group group) { abort(); }
 void transport_all_gather(void *out, const void *in, size_t bytes, Group group) { abort(); }
 void transport_all_to_all(void *out, const void *in, size_t bytes, Group group) { abort(); }
-void transport_send_to_first(void *data, size_t bytes, int sender) { abort(); }
 void transport_announce_failure(void) { abort(); }
 bool transport_failure_announced(void) { abort(); }
 void transport_abort(int exit_status) { abort(); }

@@ -9,6 +9,10 @@
 #include "lib/ranks/progress.h"
 #include "lib/ranks/ranks.h"
 #include "lib/report/health.h"
+#include "lib/report/wall_time.h"
+
+#define FINISH_START "{\"finished\": true"
+#define LONGEST_FINISH_BYTES 1024
 
 typedef struct {
     char text[32];
@@ -33,6 +37,7 @@ static void append(Journal *journal, char *line) {
 static size_t bytes_up_to(const char *text, int step) {
     const char *key = "{\"step\": ", *line = text;
     for (const char *end; (end = strchr(line, '\n')); line = end + 1) {
+        if (strncmp(line, FINISH_START, strlen(FINISH_START)) == 0) break;
         if (strncmp(line, key, strlen(key)) != 0) continue;
         char *rest = NULL;
         long recorded = strtol(line + strlen(key), &rest, 10);
@@ -117,7 +122,22 @@ void metrics_sample(Metrics *metrics, const SampleReport *r) {
     append(&metrics->samples, line);
 }
 
-void metrics_sync(const Metrics *metrics) {
-    if (metrics->steps.file.path) file_sync(&metrics->steps.file);
+void metrics_finish(Metrics *metrics, int steps) {
+    if (this_rank() != 0) return;
     if (metrics->samples.file.path) file_sync(&metrics->samples.file);
+    char *seconds = wall_time_as_json();
+    append(&metrics->steps, format_text(FINISH_START ", \"steps\": %d, %s}\n", steps, seconds));
+    file_sync(&metrics->steps.file);
+    free(seconds);
+}
+
+bool metrics_end_in_finish(const char *path) {
+    if (!path_exists(path)) return false;
+    File file = file_open(path);
+    char tail[LONGEST_FINISH_BYTES + 1] = "";
+    size_t bytes = MIN(file.bytes, LONGEST_FINISH_BYTES);
+    file_read(&file, tail, bytes, file.bytes - bytes);
+    file_close(&file);
+    const char *line = strstr(tail, FINISH_START);
+    return line && strchr(line, '\n') == tail + bytes - 1;
 }

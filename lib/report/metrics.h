@@ -42,6 +42,9 @@ Metrics metrics_open(const char *path, int step, double peak_flops);
 void metrics_step(Metrics *metrics, const StepReport *report);  // all ranks call this: it gathers the GPUs' health
 void metrics_validation(Metrics *metrics, int step, double loss);
 void metrics_sample(Metrics *metrics, const SampleReport *report);
-void metrics_sync(const Metrics *metrics);
+
+// The last record of a run that has exported, and of no other.
+void metrics_finish(Metrics *metrics, int steps);
+bool metrics_end_in_finish(const char *path);
 
 END_C_LINKAGE

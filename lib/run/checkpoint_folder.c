@@ -7,60 +7,72 @@
 #include "lib/ranks/ranks.h"
 #include "lib/ranks/watchdog.h"
 
-static char *path_of(const char *folder, int step, const char *suffix) {
+char *checkpoints_path(const char *folder, int step, const char *suffix) {
     return format_text("%s/step_%08d%s", folder, step, suffix);
+}
+
+typedef struct {
+    int *steps;  // newest first; to be freed
+    int count;
+} Steps;
+
+static int newest_first(const void *a, const void *b) { return *(const int *)b - *(const int *)a; }
+
+static Steps list_steps(const char *folder) {
+    Listing listing = is_directory(folder) ? list_directory(folder) : (Listing){0};
+    Steps found = {allocate(listing.count, sizeof(int)), 0};
+    for (int i = 0; i < listing.count; i++) {
+        if (strncmp(listing.names[i], "step_", 5) != 0) continue;
+        long step = strtol(listing.names[i] + 5, NULL, 10);
+        char name[32];
+        snprintf(name, sizeof name, "step_%08ld", step);
+        if (strcmp(name, listing.names[i]) == 0 && step >= 0 && step <= INT_MAX) found.steps[found.count++] = (int)step;
+    }
+    listing_free(&listing);
+    qsort(found.steps, found.count, sizeof(int), newest_first);
+    return found;
 }
 
 // The step of the newest checkpoint before `limit`, or -1.
 static int newest_before(const char *folder, long limit) {
-    if (!is_directory(folder)) return -1;
-    Listing listing = list_directory(folder);
-    long newest = -1;
-    for (int i = 0; i < listing.count; i++) {
-        if (strncmp(listing.names[i], "step_", 5) != 0) continue;
-        long step = strtol(listing.names[i] + 5, NULL, 10);
-        char *name = format_text("step_%08ld", step);
-        if (strcmp(name, listing.names[i]) == 0 && step < limit) newest = MAX(newest, step);
-        free(name);
-    }
-    listing_free(&listing);
-    return (int)newest;
+    Steps found = list_steps(folder);
+    int newest = -1;
+    for (int i = 0; i < found.count && newest < 0; i++) newest = found.steps[i] < limit ? found.steps[i] : -1;
+    free(found.steps);
+    return newest;
 }
 
 // Renamed first, so that a half-removed checkpoint never has a whole one's name.
 static void retire(const char *folder, int step, const char *suffix, bool remove) {
-    char *path = path_of(folder, step, ""), *aside = path_of(folder, step, suffix);
+    char *path = checkpoints_path(folder, step, ""), *aside = checkpoints_path(folder, step, suffix);
     remove_tree(aside);
     rename_path(path, aside);
     if (remove) remove_tree(aside);
     free(path), free(aside);
 }
 
-static void keep_newest(const char *folder, int newest, int keep) {
-    for (int step = newest, newer = 0; step >= 0; step = newest_before(folder, step), newer++) {
-        if (newer >= keep) retire(folder, step, ".partial", true);
+void checkpoints_publish(const char *folder, int step, int keep, int spared_step) {
+    char *partial = checkpoints_path(folder, step, ".partial"), *whole = checkpoints_path(folder, step, "");
+    rename_path(partial, whole);
+    sync_directory(folder);
+    Steps found = list_steps(folder);
+    for (int i = keep; i < found.count; i++) {
+        if (found.steps[i] != spared_step) retire(folder, found.steps[i], ".partial", true);
     }
+    free(found.steps), free(partial), free(whole);
 }
 
-void checkpoints_save(const char *folder, const State *state, Progress progress, const char *run_json, int keep) {
-    watch_activity("saving step %d", progress.step);
-    watch_expect_disk_waits();
-    double start = seconds_now();
-    char *partial = path_of(folder, progress.step, ".partial"), *whole = path_of(folder, progress.step, "");
-    if (this_rank() == 0) make_output_folder(partial);
-    ranks_barrier();
-    checkpoint_write(partial, state, progress, run_json);
-    if (this_rank() == 0) {
-        rename_path(partial, whole);
-        char *parent = format_text("%s/..", folder);  // where checkpoints/ itself may be new
-        sync_directory(folder), sync_directory(parent);
-        free(parent);
-        double seconds = seconds_now() - start, bytes = (double)tree_bytes(whole);
-        say("saved %s: %.2f GB in %.1f s, %.2f GB/s", whole, bytes / 1e9, seconds, bytes / 1e9 / seconds);
-        keep_newest(folder, progress.step, keep);
+Json *checkpoints_newest_manifest(const char *folder) {
+    Steps found = list_steps(folder);
+    Json *manifest = NULL;
+    for (int i = 0; i < found.count && !manifest; i++) {
+        char *path = checkpoints_path(folder, found.steps[i], ""),
+             *file = checkpoints_path(folder, found.steps[i], "/checkpoint.json");
+        if (path_exists(file)) manifest = checkpoint_read_manifest(path);
+        free(path), free(file);
     }
-    ranks_barrier();
-    free(partial), free(whole);
+    free(found.steps);
+    return manifest;
 }
 
 typedef struct {
@@ -88,7 +100,7 @@ Checkpoint checkpoints_open_newest(const char *folder) {
         ranks_broadcast(&step, sizeof step, 0, GROUP_WORLD);
         if (step < 0) break;
 
-        Attempt attempt = {.path = path_of(folder, step, ""), .step = step};
+        Attempt attempt = {.path = checkpoints_path(folder, step, ""), .step = step};
         bool whole = try_call(open_and_verify, &attempt, &damage);
         if (!whole && (attempt.from_later_release || !damage.is_bad_content)) fail_with(&damage);
         free(attempt.path);
@@ -109,12 +121,12 @@ Checkpoint checkpoints_open_newest(const char *folder) {
 }
 
 // Returns their bytes.
-static uint64_t visit_leftovers(const char *folder, bool remove) {
+static uint64_t visit(const char *folder, const char *pattern, bool remove) {
     if (!is_directory(folder)) return 0;
     uint64_t bytes = 0;
     Listing listing = list_directory(folder);
     for (int i = 0; i < listing.count; i++) {
-        if (fnmatch("step_*.partial", listing.names[i], 0) != 0) continue;
+        if (fnmatch(pattern, listing.names[i], 0) != 0) continue;
         char *path = format_text("%s/%s", folder, listing.names[i]);
         bytes += tree_bytes(path);
         if (remove) remove_tree(path);
@@ -124,17 +136,26 @@ static uint64_t visit_leftovers(const char *folder, bool remove) {
     return bytes;
 }
 
-void checkpoints_tidy(const char *folder, int step) {
-    for (int later = newest_before(folder, INT_MAX); later > step; later = newest_before(folder, later)) {
-        retire(folder, later, ".damaged", false);
+void checkpoints_tidy(const char *folder, int step, bool replaces_run) {
+    Steps found = list_steps(folder);
+    for (int i = found.count - 1; i >= 0; i--) {
+        if (replaces_run || found.steps[i] > step) {
+            retire(folder, found.steps[i], replaces_run ? ".partial" : ".damaged", false);
+        }
     }
-    visit_leftovers(folder, true);
+    free(found.steps);
+    visit(folder, "step_[0-9]*.partial", true);
+    if (replaces_run) visit(folder, "step_[0-9]*.damaged", true);
 }
 
-uint64_t checkpoints_leftover_bytes(const char *folder) { return visit_leftovers(folder, false); }
+uint64_t checkpoints_bytes_to_tidy(const char *folder, bool replaces_run) {
+    return visit(folder, replaces_run ? "step_[0-9]*" : "step_[0-9]*.partial", false);
+}
 
 int checkpoints_count(const char *folder, int last_step) {
+    Steps found = list_steps(folder);
     int count = 0;
-    for (int step = newest_before(folder, last_step + 1L); step >= 0; step = newest_before(folder, step)) count++;
+    for (int i = 0; i < found.count; i++) count += found.steps[i] <= last_step;
+    free(found.steps);
     return count;
 }

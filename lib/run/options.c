@@ -9,6 +9,7 @@
 #include "lib/formats/dataset.h"
 #include "lib/ranks/ranks.h"
 #include "lib/ranks/transport.h"
+#include "lib/run/checkpoint_folder.h"
 
 #define MAX_TOKENS (1 << 20)
 #define MAX_RANKS 4096
@@ -134,10 +135,18 @@ void options_take_lora(Options *options, const LoraOptions *lora) {
     take_lora_flag(options, "lora-alpha", format_text("%.17g", lora->alpha), given.alpha == lora->alpha);
 }
 
+// Given, and not as --switch=false.
+static bool is_on(const Options *o, const char *name) {
+    char *text = flag_value_text(o->flags, o->n_flags, name);
+    bool on = option_given(o, name) && strcmp(text, "false") != 0;
+    free(text);
+    return on;
+}
+
 static void check_combination(const Options *o) {
     const char *modes[] = {"plan", "bench", "show-pack", "export-from", "self-check"}, *mode = NULL;
     for (int i = 0; i < COUNT_OF(modes); i++) {
-        if (!option_given(o, modes[i])) continue;
+        if (!is_on(o, modes[i])) continue;
         if (mode) fail_input("--%s and --%s exclude each other. Give one of them.", mode, modes[i]);
         mode = modes[i];
     }
@@ -154,7 +163,7 @@ static void check_combination(const Options *o) {
     const char *of_lora[] = {"lora-alpha", "lora-modules", "no-merge"};
     for (int i = 0; i < COUNT_OF(of_lora); i++) {
         bool may_adapt = o->lora.rank || o->lora_from || o->resume || o->export_from;  // a checkpoint brings its rank
-        if (option_given(o, of_lora[i]) && !may_adapt) fail_input("--%s goes with --lora-rank N.", of_lora[i]);
+        if (is_on(o, of_lora[i]) && !may_adapt) fail_input("--%s goes with --lora-rank N.", of_lora[i]);
     }
     if (o->self_check && (o->lora.rank || o->lora_from))
         fail_input("--self-check trains every weight. Leave LoRA's flags out.");
@@ -165,6 +174,8 @@ static void check_combination(const Options *o) {
 }
 
 static const char *const prepare_advice = "Run scripts/prepare_ultrachat.sh to download and tokenize the default job";
+
+static void remember_flags(Options *options);
 
 bool options_parse(Options *options, int argc, char **argv) {
     *options = defaults;
@@ -184,6 +195,7 @@ bool options_parse(Options *options, int argc, char **argv) {
     if (!option_given(options, "lr") && (options->lora.rank || options->lora_from)) options->optimizer.lr = LORA_LR;
     if (!options->batch) options->batch = options->world ? options->world : rank_count();
     if (option_given(options, "save-every") && !option_given(options, "save-minutes")) options->save_minutes = 0;
+    if (options->resume) remember_flags(options);
     if (options->self_check || is_directory(options->model)) return true;
     if (option_given(options, "model")) {
         fail_input("--model: %s is not a folder. scripts/download.sh fetches a model from the hub.", options->model);
@@ -226,7 +238,9 @@ static char *current_text(const Options *options, const char *name) {
 // To be freed. A flag that is younger than the saved options had, in effect, its default.
 static char *saved_text(const Json *saved, const char *name) {
     const Json *value = json_find(saved, name);
-    if (value) return format_text("%s", value->type == JSON_NUMBER ? value->text : json_string(value));
+    if (value)
+        return format_text("%s",
+                           value->type == JSON_NUMBER || value->type == JSON_BOOL ? value->text : json_string(value));
     Options unchanged = defaults;
     declare_flags(&unchanged);
     char *text = current_text(&unchanged, name);
@@ -234,9 +248,16 @@ static char *saved_text(const Json *saved, const char *name) {
     return text;
 }
 
-const char *options_first_difference(const Options *options, const Json *saved) {
+// --epochs alone sets a new length, which the saved --steps would override.
+static bool is_replaced(const Options *options, const char *name) {
+    return strcmp(name, "steps") == 0 && option_given(options, "epochs") && !option_given(options, name);
+}
+
+const char *options_first_difference(const Options *options, const Json *saved, bool given_only) {
     const char *different = NULL;
     for (int i = 0; i < COUNT_OF(learning_flags) && !different; i++) {
+        if (given_only && !option_given(options, learning_flags[i]) && !is_replaced(options, learning_flags[i]))
+            continue;
         char *before = saved_text(saved, learning_flags[i]), *now = current_text(options, learning_flags[i]);
         if (strcmp(before, now) != 0) different = learning_flags[i];
         free(before), free(now);
@@ -258,21 +279,91 @@ static void resume_flag(Options *options, const char *name, const char *before, 
     }
 }
 
-void options_resume_from(Options *options, const Json *saved) {
+void options_resume_from(Options *options, const Json *saved, bool from_checkpoint) {
     int batch = (int)json_int(json_get(saved, "batch"), 1, INT_MAX);
-    if (option_given(options, "batch") && batch != options->batch) {
+    bool batch_differs = option_given(options, "batch") && batch != options->batch;
+    if (batch_differs && from_checkpoint) {
         warn("going on with the checkpoint's --batch %d, not %d, so that each step keeps its examples.", batch,
              options->batch);
     }
-    options->batch = batch;
+    if (!batch_differs || from_checkpoint) options->batch = batch;
+    const char *adapter = json_string_or(saved, "lora-from", NULL);
+    if (adapter && !options->lora_from && !from_checkpoint) {
+        fail_input("--lora-from: this run began from the adapter %s, and has no checkpoint. Name it again.", adapter);
+    }
 
-    bool epochs_given = option_given(options, "epochs");
+    bool drops_steps = is_replaced(options, "steps");
     for (int i = 0; i < COUNT_OF(learning_flags); i++) {
         const char *name = learning_flags[i];
         char *before = saved_text(saved, name), *now = current_text(options, name);
-        // --epochs alone sets a new length, which the saved --steps would override.
-        bool is_replaced = strcmp(name, "steps") == 0 && epochs_given && !option_given(options, name);
-        if (strcmp(before, now) != 0 && !is_replaced) resume_flag(options, name, before, now, i < N_FIXED_FLAGS);
+        bool is_dropped = drops_steps && strcmp(name, "steps") == 0;
+        if (strcmp(before, now) != 0 && !is_dropped) resume_flag(options, name, before, now, i < N_FIXED_FLAGS);
         free(before), free(now);
     }
+}
+
+// These belong to one launch, and not to the run.
+static const char *const flags_of_one_launch[] = {"out",        "overwrite", "resume", "time-limit",
+                                                  "dump-grads", "profile",   "config", "eval-only"};
+
+static bool is_among(const char *name, const char *const *names, int count) {
+    for (int i = 0; i < count; i++) {
+        if (strcmp(name, names[i]) == 0) return true;
+    }
+    return false;
+}
+
+typedef struct {
+    const Options *options;
+    Json *file;
+    const Json *saved;
+} Memory;
+
+static void read_description(void *context) {
+    Memory *memory = context;
+    char *path = format_text("%s/run.json", memory->options->out);
+    memory->file = json_read_file(path);
+    memory->saved = json_object(json_get(memory->file, "options"));
+    free(path);
+}
+
+static void read_checkpoint(void *context) {
+    Memory *memory = context;
+    char *folder = format_text("%s/checkpoints", memory->options->out);
+    memory->file = checkpoints_newest_manifest(folder);
+    memory->saved = json_find(json_find(memory->file, "run"), "options");
+    free(folder);
+}
+
+// Whether a saved value still makes sense. The folders may have moved, and the rank count may have changed.
+static bool still_holds(const char *name, const char *value, bool has_checkpoint) {
+    if (strcmp(name, "model") == 0 || strcmp(name, "data") == 0) return is_directory(value);
+    if (strcmp(name, "lora-from") == 0) return !has_checkpoint && is_directory(value);
+    if (strcmp(name, "shard-ranks") == 0) return rank_count() % MAX(strtol(value, NULL, 10), 1) == 0;
+    return strcmp(name, "batch") != 0;
+}
+
+// The flags that do not decide what is learned are those of the latest launch: the model's folder and --fp8 are needed
+// before any checkpoint can be checked. What cannot be read here is reported then.
+static void remember_flags(Options *options) {
+    Memory of_checkpoint = {.options = options}, of_launch = of_checkpoint;
+    Failure failure;
+    bool has_checkpoint = try_call(read_checkpoint, &of_checkpoint, &failure) && of_checkpoint.saved;
+    const Json *saved = try_call(read_description, &of_launch, &failure) ? of_launch.saved : of_checkpoint.saved;
+    if (options->overwrite && !has_checkpoint) saved = NULL;  // it may be another run's
+    bool saves_by_steps_alone = option_given(options, "save-every");
+    for (const Flag *flag = options->flags; saved && flag < options->flags + options->n_flags; flag++) {
+        const char *name = flag->name;
+        if (flag->kind == FLAG_SECTION || flag->given || is_among(name, learning_flags, COUNT_OF(learning_flags)) ||
+            is_among(name, flags_of_one_launch, COUNT_OF(flags_of_one_launch)) ||
+            (saves_by_steps_alone && strcmp(name, "save-minutes") == 0)) {
+            continue;
+        }
+        char *before = saved_text(saved, name), *now = current_text(options, name);
+        if (strcmp(before, now) != 0 && still_holds(name, before, has_checkpoint)) {
+            options_set(options, name, before);
+        }
+        free(before), free(now);
+    }
+    json_free(of_checkpoint.file), json_free(of_launch.file);
 }

@@ -54,9 +54,10 @@ char *options_as_json(const Options *options);  // to be freed
 
 // The name of a flag that decides what is learned and differs from `saved`, or NULL. The batch is not compared, since
 // its default follows the rank count.
-const char *options_first_difference(const Options *options, const Json *saved);
+const char *options_first_difference(const Options *options, const Json *saved, bool given_only);
 
-// Takes a checkpoint's values for such flags where none was given, and refuses those that cannot change.
-void options_resume_from(Options *options, const Json *saved);
+// Takes the saved values of such flags where none was given, and refuses those that cannot change. With --resume, all
+// other flags have been taken by options_parse().
+void options_resume_from(Options *options, const Json *saved, bool from_checkpoint);
 
 END_C_LINKAGE

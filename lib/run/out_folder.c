@@ -7,20 +7,20 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
-#include <sys/statvfs.h>
 #include <time.h>
 #include <unistd.h>
 
-#include "lib/base/files.h"
+#include "lib/hf/export.h"
 #include "lib/ranks/ranks.h"
 
 #define LOCK_NAME ".lock"
 #define LOCK_PATIENCE_SECONDS 3  // the ranks of a run that was just killed may need a moment to go
 
 // What a run writes. The first entries tell of a run, and the others are what an interruption leaves.
-static const char *const entries[] = {
-    "checkpoints",   "model",          "adapter",         "metrics.jsonl",    "samples.jsonl",  "run.json",
-    "model.partial", "model.replaced", "adapter.partial", "adapter.replaced", "removed.partial"};
+// metrics.jsonl is cleared first, since it may say that the run has finished.
+static const char *const entries[] = {"metrics.jsonl",   "checkpoints",      "model",          "adapter",
+                                      "samples.jsonl",   "run.json",         "model.partial",  "model.replaced",
+                                      "adapter.partial", "adapter.replaced", "removed.partial"};
 #define N_TELLING_ENTRIES 6
 
 // Rank 0 writes this into the lock, for the other ranks and for whoever finds the folder in use.
@@ -28,24 +28,82 @@ typedef struct {
     char text[160];
 } Holder;
 
-static char *real_path(const char *path) {
-    char *resolved = realpath(path, NULL);
-    if (!resolved) fail_input("%s: %s.", path, strerror(errno));
-    return resolved;
+static bool is_checkpoints(const char *entry) { return strcmp(entry, "checkpoints") == 0; }
+
+// Whether `path` is `folder` or lies in it, wherever the links in either lead.
+static bool lies_in(const char *path, const char *folder) {
+    char *inner = real_path(path), *outer = real_path(folder);
+    size_t length = outer ? strlen(outer) : 0;
+    bool inside = inner && outer && strncmp(inner, outer, length) == 0 && (!inner[length] || inner[length] == '/');
+    free(inner), free(outer);
+    return inside;
 }
 
-static void refuse_to_harm(const char *out, const char *flag, const char *folder) {
-    if (!is_directory(folder)) return;
-    char *real_out = real_path(out), *real_folder = real_path(folder), *inside = format_text("%s/", real_folder);
-    bool harms = strcmp(flag, "model") == 0 && strcmp(real_out, real_folder) == 0;
-    for (int i = 0; i < COUNT_OF(entries); i++) {
-        char *written = format_text("%s/%s/", real_out, entries[i]);
-        harms = harms || strncmp(inside, written, strlen(written)) == 0;
+static bool would_write_over(const Options *options, const char *path) {
+    bool found = false;
+    for (int i = 0; i < COUNT_OF(entries) && !found; i++) {
+        if (options->export_from && is_checkpoints(entries[i])) continue;
+        char *written = format_text("%s/%s", options->out, entries[i]);
+        found = lies_in(path, written);
         free(written);
     }
-    if (harms)
-        fail_input("--out %s would write over the %s's own folder, %s. Choose another --out.", out, flag, folder);
-    free(real_out), free(real_folder), free(inside);
+    return found;
+}
+
+// The folder's files count too: they may be links into --out.
+static void refuse_to_harm(const Options *options, const char *owner, const char *folder) {
+    if (!folder || !is_directory(folder)) return;
+    bool harms = would_write_over(options, folder);
+    bool is_out = lies_in(folder, options->out) && lies_in(options->out, folder);
+    Listing listing = is_out ? (Listing){0} : list_directory(folder);
+    for (int i = 0; i < listing.count && !harms; i++) {
+        char *path = format_text("%s/%s", folder, listing.names[i]);
+        harms = would_write_over(options, path);
+        free(path);
+    }
+    listing_free(&listing);
+    if (harms || (is_out && folder == options->model)) {
+        fail_input("--out %s would write over the %s's own folder, %s. Choose another --out.", options->out, owner,
+                   folder);
+    }
+}
+
+static void refuse_to_harm_inputs(const Options *options) {
+    refuse_to_harm(options, "model", options->model);
+    refuse_to_harm(options, "data", options->data);
+    refuse_to_harm(options, "--lora-from adapter", options->lora_from);
+    refuse_to_harm(options, "--export-from checkpoint", options->export_from);
+}
+
+static bool is_gradient_dump(const char *path) {
+    struct stat status;
+    if (stat(path, &status) != 0 || !S_ISREG(status.st_mode)) return false;
+    File file = file_open(path);
+    bool is_dump = file.bytes == 0 || safetensors_has_content(&file, GRADIENTS_CONTENT);  // empty: as mktemp leaves it
+    file_close(&file);
+    return is_dump;
+}
+
+void out_folder_check_dump(const Options *options, const Inputs *const *inputs, int count) {
+    const char *dump = options->dump_grads, *slash = strrchr(dump, '/');
+    char *folder = format_text("%.*s.", slash ? (int)(slash + 1 - dump) : 0, dump);
+    char *paths[] = {format_text("%s", dump), format_text("%s.partial", dump)};
+    for (int p = 0; p < COUNT_OF(paths); p++) {
+        const char *path = paths[p];
+        struct stat status;
+        bool is_special = stat(path, &status) == 0 && !S_ISREG(status.st_mode);
+        if (is_special || access(folder, W_OK) != 0) fail_input("--dump-grads: cannot write the file %s.", path);
+        bool is_foreign = path_exists(path) && !is_gradient_dump(path);
+        bool is_needed = would_write_over(options, path);
+        is_needed = is_needed || (is_foreign && lies_in(path, options->model) && !lies_in(path, options->out));
+        for (int i = 0; i < count; i++) is_needed = is_needed || inputs_hold(inputs[i], path);
+        if (is_needed) fail_input("--dump-grads: this run reads or writes %s. Name another file.", path);
+        if (is_foreign && !options->overwrite) {
+            fail_input("--dump-grads: %s is not a dump of gradients. Name another file, or pass --overwrite.", path);
+        }
+        free(paths[p]);
+    }
+    free(folder);
 }
 
 static void make_folder(void *path) { make_directories(path); }
@@ -85,14 +143,14 @@ static Holder lock(const char *out, const char *path) {
     return holder;
 }
 
-void out_folder_claim(const char *out, const char *model, const char *data) {
+void out_folder_claim(const Options *options) {
+    const char *out = options->out;
     char *path = format_text("%s/" LOCK_NAME, out);
     Holder holder = {{0}};
     if (this_rank() == 0) {
         Failure failure;
         if (!try_call(make_folder, (void *)out, &failure)) fail_input("--out: %s", failure.message);
-        refuse_to_harm(out, "model", model);
-        refuse_to_harm(out, "data", data);
+        refuse_to_harm_inputs(options);
         holder = lock(out, path);
     }
     ranks_broadcast(&holder, sizeof holder, 0, GROUP_WORLD);
@@ -109,11 +167,20 @@ bool out_folder_has(const char *out, const char *entry) {
     return exists;
 }
 
+// An empty checkpoints/ is none: it may be a link to another disk, made for the run to come.
 bool out_folder_holds_run(const char *out) {
-    for (int i = 0; i < N_TELLING_ENTRIES; i++) {
-        if (out_folder_has(out, entries[i])) return true;
+    bool found = false;
+    for (int i = 0; i < N_TELLING_ENTRIES && !found; i++) {
+        char *path = format_text("%s/%s", out, entries[i]);
+        found = path_exists(path);
+        if (is_checkpoints(entries[i]) && is_directory(path)) {
+            Listing listing = list_directory(path);
+            found = listing.count > 0;
+            listing_free(&listing);
+        }
+        free(path);
     }
-    return false;
+    return found;
 }
 
 bool out_folder_holds_export(const char *out) { return out_folder_has(out, "model") || out_folder_has(out, "adapter"); }
@@ -122,7 +189,7 @@ uint64_t out_folder_bytes_to_clear(const char *out, bool whole_run) {
     uint64_t bytes = 0;
     for (int i = whole_run ? 0 : N_TELLING_ENTRIES; i < COUNT_OF(entries); i++) {
         char *path = format_text("%s/%s", out, entries[i]);
-        bytes += tree_bytes(path);
+        if (!is_checkpoints(entries[i])) bytes += tree_bytes(path);  // which may be on another disk
         free(path);
     }
     return bytes;
@@ -134,14 +201,10 @@ void out_folder_clear(const char *out, bool whole_run) {
     for (int i = whole_run ? 0 : N_TELLING_ENTRIES; i < COUNT_OF(entries); i++) {
         char *path = format_text("%s/%s", out, entries[i]);
         remove_tree(aside);
-        if (path_exists(path)) rename_path(path, aside);
+        struct stat status;
+        bool stays = lstat(path, &status) != 0 || (is_checkpoints(entries[i]) && S_ISLNK(status.st_mode));
+        if (!stays) rename_path(path, aside);
         free(path);
     }
     free(aside);
-}
-
-uint64_t out_folder_free_bytes(const char *out) {
-    struct statvfs disk;
-    if (statvfs(out, &disk) != 0 || disk.f_blocks == 0) return UINT64_MAX;  // some network file systems do not tell
-    return (uint64_t)disk.f_bavail * disk.f_frsize;
 }

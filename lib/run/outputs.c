@@ -3,94 +3,173 @@
 #include <stdlib.h>
 
 #include "lib/hf/export.h"
-#include "lib/hf/peft.h"
+#include "lib/hf/side_files.h"
 #include "lib/ranks/ranks.h"
+#include "lib/ranks/watchdog.h"
 
-#define MERGE_COLUMNS 512  // of A at a time, which then stay in the cache for all the rows
+#define HEADER_BYTES_A_TENSOR 256
+
+static bool adapts(const Outputs *outputs) { return outputs->adapters->rank > 0; }
+
+const ParameterTable *outputs_trained_table(const Outputs *outputs) {
+    return adapts(outputs) ? &outputs->adapters->table : outputs->adapters->base;
+}
+
+typedef struct {
+    const Outputs *outputs;
+    uint64_t bytes;
+} Measuring;
+
+static void measure_model(void *context) {
+    Measuring *measuring = context;
+    const Outputs *outputs = measuring->outputs;
+    ModelFiles model =
+        outputs->source ? *outputs->source : model_files_open(outputs->options->model, outputs->adapters->base);
+    measuring->bytes = export_model_bytes(&model) + side_files_bytes(&model);
+}
 
 uint64_t outputs_bytes(const Outputs *outputs) {
     const ParameterTable *adapters = &outputs->adapters->table;
-    uint64_t bytes = adapters->total_elements * sizeof(float) + (uint64_t)adapters->n_parameters * 256;
-    return bytes + (outputs->options->no_merge ? 0 : export_bytes(outputs->options->out, outputs->source));
+    uint64_t bytes =
+        adapters->total_elements * sizeof(float) + (uint64_t)adapters->n_parameters * HEADER_BYTES_A_TENSOR;
+    if (outputs->options->no_merge && adapts(outputs)) return bytes;
+    Measuring model = {outputs, outputs->adapters->base->total_elements * sizeof(bf16)};  // for a plan without weights
+    Failure failure;
+    if (!try_call(measure_model, &model, &failure) && outputs->source) fail_with(&failure);
+    return bytes + model.bytes;
 }
 
-static void write_trained(const char *path, const Outputs *outputs, Array array, Source trained) {
-    const ModelFiles *source = outputs->source;
-    bool adapts = outputs->adapters->rank > 0;
-    const ParameterTable *table = adapts ? &outputs->adapters->table : source->table;
-    char **names = adapts ? peft_tensor_names(outputs->adapters, source) : allocate(table->n_parameters, sizeof *names);
-    for (int p = 0; !adapts && p < table->n_parameters; p++) names[p] = format_text("%s", source->tensors[p]->name);
-    export_tensors(path, table, (const char *const *)names, array, trained);
-    for (int p = 0; p < table->n_parameters; p++) free(names[p]);
-    free(names);
-}
-
-void outputs_dump_gradients(const Outputs *outputs, Source trained) {
-    write_trained(outputs->options->dump_grads, outputs, ARRAY_GRADIENT, trained);
-}
-
-// ---------------------------------------------------------------------------------------------------------------
-// Merging starts from the source's own weights, whatever form they were held in while training.
+// ---------------------------------------------------------------------------------------------------------------------
+// A file or a folder is written under a name that ends in .partial: rank 0 begins it, all ranks fill it, and rank 0
+// gives it its name. No stage talks to another rank, so that all can agree on a failure afterwards.
 
 typedef struct {
     const Outputs *outputs;
     Source trained;
-} Merge;
+    const Inputs *model_inputs;
+    char *whole, *partial;
+    ArrayFile array;
+} Writing;
 
-// out holds the elements `range` of a matrix with `columns` columns; out += scale * B A.
-static void add_product(float *out, Range range, size_t columns, const float *b, const float *a, int rank,
-                        float scale) {
-    size_t first_row = range.first / columns, end_row = CEIL_DIV(range.first + range.count, columns);
-    for (size_t first_column = 0; first_column < columns; first_column += MERGE_COLUMNS) {
-        size_t width = MIN(MERGE_COLUMNS, columns - first_column);
-        for (size_t row = first_row; row < end_row; row++) {
-            float sum[MERGE_COLUMNS] = {0};
-            for (int r = 0; r < rank; r++) {
-                for (size_t j = 0; j < width; j++)
-                    sum[j] += b[(row - first_row) * rank + r] * a[r * columns + first_column + j];
-            }
-            size_t start = row * columns + first_column;
-            for (size_t i = MAX(start, range.first); i < MIN(start + width, range.first + range.count); i++) {
-                if (sum[i - start] != 0) out[i - range.first] += scale * sum[i - start];  // -0 stays -0
-            }
-        }
-    }
+typedef void (*Stage)(void *writing);
+
+static void do_nothing(void *writing) { (void)writing; }
+static void remove_partial(void *writing) { remove_tree(((Writing *)writing)->partial); }
+
+static bool on_first_rank(Stage stage, Writing *writing, Failure *failure) {
+    return ranks_try(this_rank() == 0 ? stage : do_nothing, writing, failure);
 }
 
-static void read_merged(float *out, const void *context, const Parameter *matrix, Array array, Range range) {
-    const Merge *merge = context;
-    const Adapters *adapters = merge->outputs->adapters;
-    Source original = model_files_as_source(merge->outputs->source);
-    if (this_rank() == 0) original.read(out, original.context, matrix, array, range);
-    int p = (int)(matrix - adapters->base->parameters);
-    if (adapters->a[p] < 0) return;
-
-    const Parameter *a = &adapters->table.parameters[adapters->a[p]], *b = &adapters->table.parameters[adapters->b[p]];
-    size_t columns = matrix->shape[1], first_row = range.first / columns;
-    Range of_b = {first_row * adapters->rank,
-                  (CEIL_DIV(range.first + range.count, columns) - first_row) * adapters->rank};
-    float *a_values = allocate(a->elements + of_b.count, sizeof *a_values), *b_values = a_values + a->elements;
-    merge->trained.read(a_values, merge->trained.context, a, ARRAY_WEIGHT, (Range){0, a->elements});
-    merge->trained.read(b_values, merge->trained.context, b, ARRAY_WEIGHT, of_b);
-    if (this_rank() == 0) {
-        add_product(out, range, columns, b_values, a_values, adapters->rank, (float)(adapters->alpha / adapters->rank));
-    }
-    free(a_values);
+// Takes `path`.
+static bool write_in_stages(Writing writing, char *path, Stage begin, Stage fill, Stage publish, Failure *failure) {
+    watch_expect_disk_waits();
+    writing.whole = path, writing.partial = format_text("%s.partial", path);
+    bool written = on_first_rank(remove_partial, &writing, failure) && on_first_rank(begin, &writing, failure) &&
+                   ranks_try(fill, &writing, failure) && on_first_rank(publish, &writing, failure);
+    Failure later;
+    if (!written) on_first_rank(remove_partial, &writing, &later);
+    free(writing.whole), free(writing.partial);
+    return written;
 }
 
-void outputs_write(const Outputs *outputs, Source trained) {
+static void publish_folder(void *context) {
+    const Writing *writing = context;
+    char *replaced = format_text("%s.replaced", writing->whole);
+    sync_directory(writing->partial);
+    remove_tree(replaced);
+    if (path_exists(writing->whole)) rename_path(writing->whole, replaced);
+    rename_path(writing->partial, writing->whole);
+    sync_directory(writing->outputs->options->out);
+    remove_tree(replaced);
+    free(replaced);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// The model
+
+static void begin_model(void *context) {
+    const Writing *writing = context;
+    inputs_require_unchanged(writing->model_inputs);
+    side_files_copy(writing->partial, writing->outputs->source);
+    export_model_begin(writing->partial, writing->outputs->source);
+}
+
+// The merge reads the adapter that has just been written: there every rank finds all of it, in fp32.
+static void fill_model(void *context) {
+    const Writing *writing = context;
+    const Outputs *outputs = writing->outputs;
+    char *path = format_text("%s/adapter/" ADAPTER_FILE, outputs->options->out);
+    PeftFiles adapter = {.lora = {.rank = outputs->adapters->rank, .alpha = outputs->adapters->alpha}};
+    if (adapts(outputs)) adapter.file = safetensors_open_file(path);
+    export_model_fill(writing->partial, outputs->source, writing->trained, adapts(outputs) ? &adapter : NULL);
+    inputs_require_unchanged(writing->model_inputs);
+    safetensors_close(&adapter.file);
+    free(path);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// The adapter, and gradients
+
+// Takes `path`.
+static ArrayFile trained_array(const Outputs *outputs, Array array, const char *path) {
+    const ParameterTable *table = outputs_trained_table(outputs);
+    if (adapts(outputs)) return (ArrayFile){path, table, peft_tensor_names(outputs->adapters, outputs->source), array};
+    char **names = allocate(table->n_parameters, sizeof *names);
+    for (int p = 0; p < table->n_parameters; p++) names[p] = format_text("%s", outputs->source->tensors[p]->name);
+    return (ArrayFile){path, table, names, array};
+}
+
+static void free_array(ArrayFile *file) {
+    for (int p = 0; p < file->table->n_parameters; p++) free(file->names[p]);
+    free(file->names), free((char *)file->path);
+}
+
+static void begin_array(void *writing) { export_array_begin(&((Writing *)writing)->array); }
+
+static void fill_array(void *context) {
+    const Writing *writing = context;
+    export_array_fill(&writing->array, writing->trained);
+}
+
+static void publish_file(void *context) {
+    const Writing *writing = context;
+    rename_path(writing->partial, writing->whole);
+}
+
+static void begin_adapter(void *context) {
+    const Writing *writing = context;
+    make_output_folder(writing->partial);
+    peft_write_config(writing->partial, writing->outputs->adapters, writing->outputs->source);
+    begin_array(context);
+}
+
+void outputs_dump_gradients(const Outputs *outputs, Source trained) {
+    const char *path = outputs->options->dump_grads;
+    Writing writing = {outputs, trained,
+                       .array = trained_array(outputs, ARRAY_GRADIENT, format_text("%s.partial", path))};
+    Failure failure;
+    if (!write_in_stages(writing, format_text("%s", path), begin_array, fill_array, publish_file, &failure)) {
+        fail_with(&failure);
+    }
+    free_array(&writing.array);
+}
+
+bool outputs_write(const Outputs *outputs, Source trained, const Inputs *model_inputs, Failure *failure) {
+    watch_activity("the export");
     const char *out = outputs->options->out;
-    if (outputs->adapters->rank == 0) {
-        export_model(out, outputs->source, trained);
-        return;
+    Writing writing = {outputs, trained, .model_inputs = model_inputs};
+    if (adapts(outputs)) {
+        writing.array = trained_array(outputs, ARRAY_WEIGHT, format_text("%s/adapter.partial/" ADAPTER_FILE, out));
+        bool written = write_in_stages(writing, format_text("%s/adapter", out), begin_adapter, fill_array,
+                                       publish_folder, failure);
+        free_array(&writing.array);
+        if (written) say("wrote %s/adapter", out);
+        if (!written || outputs->options->no_merge) return written;
     }
-    char *folder = export_begin_folder(out, "adapter"), *path = format_text("%s/adapter_model.safetensors", folder);
-    write_trained(path, outputs, ARRAY_WEIGHT, trained);
-    if (this_rank() == 0) peft_write_config(folder, outputs->adapters, outputs->source);
-    export_publish_folder(out, "adapter");
-    say("wrote %s/adapter", out);
-    free(folder), free(path);
-
-    Merge merge = {outputs, trained};
-    if (!outputs->options->no_merge) export_model(out, outputs->source, (Source){read_merged, &merge});
+    double start = seconds_now();
+    say("exporting to %s/model", out);
+    if (!write_in_stages(writing, format_text("%s/model", out), begin_model, fill_model, publish_folder, failure))
+        return false;
+    say("exported %s/model in %.1f s", out, seconds_now() - start);
+    return true;
 }

@@ -179,9 +179,9 @@ void plan_print(const Plan *plan, bool with_parts) {
     }
 }
 
-void plan_print_json(const Plan *plan, int packs, double fill) {
+void plan_print_json(const Plan *plan, uint64_t disk_bytes, int packs, double fill) {
     char *packing = format_text(", \"packs\": %d, \"fill\": %.6f", packs, fill);
-    say("{\"peak_gib\": %.4f, \"fits\": %s%s}", plan_peak_gib(plan), plan->fits ? "true" : "false",
-        packs ? packing : "");
+    say("{\"peak_gib\": %.4f, \"fits\": %s, \"disk_bytes\": %llu%s}", plan_peak_gib(plan),
+        plan->fits ? "true" : "false", (unsigned long long)disk_bytes, packs ? packing : "");
     free(packing);
 }

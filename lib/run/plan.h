@@ -46,7 +46,7 @@ Plan plan_for_one_rank(const Plan *plan, Rehearsal rehearsal);
 Arena plan_allocate(const Plan *plan, bool frozen);
 
 void plan_print(const Plan *plan, bool with_parts);
-void plan_print_json(const Plan *plan, int packs, double fill);  // no packs: there is no data
+void plan_print_json(const Plan *plan, uint64_t disk_bytes, int packs, double fill);  // no packs: there is no data
 double plan_peak_gib(const Plan *plan);
 
 END_C_LINKAGE

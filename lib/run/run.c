@@ -3,20 +3,21 @@
 #include <limits.h>
 #include <math.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "lib/base/signals.h"
 #include "lib/base/version.h"
-#include "lib/hf/export.h"
 #include "lib/ranks/ranks.h"
 #include "lib/ranks/watchdog.h"
 #include "lib/run/checkpoint_folder.h"
+#include "lib/run/disk_space.h"
 #include "lib/run/out_folder.h"
 #include "lib/state/load.h"
 
 #define MAX_BAD_STEPS 3
-#define SPARE_DISK_BYTES (1 << 20)  // for files' last blocks, and the smaller files
-#define METRICS_BYTES_A_STEP 256
+#define SECONDS_OF_NOTICE 120  // before a save, to make room for its snapshot
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Starting
 
 static bool has_fingerprint(const Json *run, const char *key, uint32_t fingerprint) {
     return json_int(json_get(run, key), 0, UINT32_MAX) == fingerprint;
@@ -32,110 +33,108 @@ static void require_same(const Checkpoint *checkpoint, const char *flag, const c
     free(key);
 }
 
+// How the run in --out stands to this one, by its run.json.
 typedef struct {
     const Options *options;
     uint32_t model_fingerprint, data_fingerprint;
-    bool same;
+    const Json *saved_options;
+    bool is_same, is_finished;
 } Comparison;
 
-// The batch follows the rank count unless it is given, so it counts only where a finished export is at stake.
+// The batch follows the rank count unless it is given, so it counts only where an export is at stake. With --overwrite,
+// a flag that is left out means its default.
 static void compare_with_description(void *context) {
     Comparison *c = context;
-    char *path = format_text("%s/run.json", c->options->out);
-    Json *run = json_read_file(path);
-    const Json *saved = json_get(run, "options");
-    c->same = has_fingerprint(run, "model_fingerprint", c->model_fingerprint) &&
-              has_fingerprint(run, "data_fingerprint", c->data_fingerprint) &&
-              !options_first_difference(c->options, saved) &&
-              (!out_folder_holds_export(c->options->out) ||
-               json_int(json_get(saved, "batch"), 1, INT_MAX) == c->options->batch);
-    json_free(run);
-    free(path);
+    const Options *o = c->options;
+    char *path = format_text("%s/run.json", o->out), *metrics = format_text("%s/metrics.jsonl", o->out);
+    const Json *run = json_read_file(path), *saved = json_get(run, "options");
+    bool same_batch = !option_given(o, "batch") || json_int(json_get(saved, "batch"), 1, INT_MAX) == o->batch;
+    c->saved_options = saved;
+    c->is_same = has_fingerprint(run, "model_fingerprint", c->model_fingerprint) &&
+                 has_fingerprint(run, "data_fingerprint", c->data_fingerprint) &&
+                 !options_first_difference(o, saved, !o->overwrite) && (same_batch || !out_folder_holds_export(o->out));
+    bool adapts = json_int_or(saved, "lora-rank", 0, INT_MAX, 0) > 0;
+    bool has_outputs =
+        (!adapts || out_folder_has(o->out, "adapter")) && ((adapts && o->no_merge) || out_folder_has(o->out, "model"));
+    c->is_finished =
+        c->is_same && has_outputs && json_bool_or(saved, "fp8", false) == o->fp8 && metrics_end_in_finish(metrics);
+    free(path), free(metrics);
 }
 
 // Only the same run, stopped before its first checkpoint, starts again without --overwrite.
-static void refuse_to_replace(Comparison comparison) {
-    const Options *options = comparison.options;
-    if (options->overwrite || !out_folder_holds_run(options->out)) return;
-    if (!options->resume) {
-        fail_input(
-            "--out: %s holds a run already. Pass --resume to go on with it, --overwrite to replace it, or choose "
-            "another --out.",
-            options->out);
+static void start_without_checkpoint(Options *options, const Comparison *comparison) {
+    if (comparison->is_same) {
+        options_resume_from(options, comparison->saved_options, false);
+    } else if (!options->overwrite && out_folder_holds_run(options->out)) {
+        fail_input(options->resume ? "--out: %s holds another run, and no checkpoint. Pass --overwrite to replace it, "
+                                     "or choose another --out."
+                                   : "--out: %s holds a run already. Pass --resume to go on with it, --overwrite to "
+                                     "replace it, or choose another --out.",
+                   options->out);
     }
-    Failure failure;
-    if (!try_call(compare_with_description, &comparison, &failure) || !comparison.same) {
-        fail_input(
-            "--out: %s holds another run, and no checkpoint. Pass --overwrite to replace it, or choose another --out.",
-            options->out);
-    }
+    if (options->resume) say("%s holds no checkpoint, so this run starts from the beginning", options->out);
 }
 
-Run run_open(Options *options, const ModelFiles *source, uint32_t data_fingerprint) {
-    Run run = {options, source, .checkpoints = format_text("%s/checkpoints", options->out)};
-    uint32_t model_fingerprint = model_files_fingerprint(source);
-    out_folder_claim(options->out, options->model, options->data);
-    if (options->resume) run.resumed = checkpoints_open_newest(run.checkpoints);
+Run run_open(Options *options, const ModelFiles *source, const Dataset *train, const Dataset *validation) {
+    Run run = {options, source, .checkpoints = format_text("%s/checkpoints", options->out), .spared_step = -1};
+    inputs_add_model(&run.model_inputs, source);
+    inputs_add_shards(&run.data_inputs, train);
+    inputs_add_shards(&run.data_inputs, validation);
+    Comparison comparison = {options, model_files_fingerprint(source), train->fingerprint, NULL, false, false};
+    out_folder_claim(options);
+    if (options->resume) {
+        Failure failure;
+        if (!try_call(compare_with_description, &comparison, &failure) && !failure.is_bad_content) fail_with(&failure);
+        run.is_finished = ranks_minimum(comparison.is_finished) > 0;
+        if (run.is_finished) {
+            say("the run in %s has finished already, and its export stays", options->out);
+            return run;
+        }
+        run.resumed = checkpoints_open_newest(run.checkpoints);
+    }
     if (run.resumed.folder) {
-        require_same(&run.resumed, "model", options->model, model_fingerprint);
-        require_same(&run.resumed, "data", options->data, data_fingerprint);
-        options_resume_from(options, json_get(run.resumed.run, "options"));
+        require_same(&run.resumed, "model", options->model, comparison.model_fingerprint);
+        require_same(&run.resumed, "data", options->data, train->fingerprint);
+        options_resume_from(options, json_get(run.resumed.run, "options"), true);
         run.progress = run.resumed.progress;
-    } else if (this_rank() == 0) {
-        refuse_to_replace((Comparison){options, model_fingerprint, data_fingerprint, false});
-        if (options->resume) say("%s holds no checkpoint, so this run starts from the beginning", options->out);
+        run.saved_step = run.progress.step;
+    } else {
+        start_without_checkpoint(options, &comparison);
     }
     char *flags = options_as_json(options);
     run.description = format_text(
         "{\"program\": \"%s\", \"model_fingerprint\": %u, \"data_fingerprint\": %u,\n"
         "  \"options\": %s}",
-        version_text(), model_fingerprint, data_fingerprint, flags);
+        version_text(), comparison.model_fingerprint, train->fingerprint, flags);
     free(flags);
     return run;
 }
 
 static bool replaces_run(const Run *run) { return run->options->overwrite && !run->resumed.folder; }
 
-// The oldest checkpoint goes only when a new one is whole, and the export comes when no save is under way.
-static void check_disk(const Run *run, int n_steps, const ParameterTable *trained, uint64_t output_bytes) {
-    const Options *o = run->options;
-    int64_t done = run->progress.step, keep = o->keep_checkpoints;
-    int64_t saves = o->save_every > 0 ? n_steps / o->save_every - done / o->save_every : 0;
-    saves = o->save_minutes > 0 ? n_steps - done : MIN(saves + (o->time_limit_minutes > 0), n_steps - done);
-    int64_t room = MAX(keep - (run->resumed.folder ? checkpoints_count(run->checkpoints, run->progress.step) : 0), 0);
-    uint64_t one = checkpoint_bytes(trained);
-    uint64_t needed = MAX(MIN(saves, room + 1) * one, MIN(saves, room) * one + output_bytes);
-    needed += SPARE_DISK_BYTES + (n_steps - done) * METRICS_BYTES_A_STEP;
-    uint64_t freed = out_folder_bytes_to_clear(o->out, replaces_run(run));
-    if (!replaces_run(run)) freed += checkpoints_leftover_bytes(run->checkpoints);
-    needed -= MIN(needed, freed);
-    uint64_t available = out_folder_free_bytes(o->out);
-    if (needed > available) {
-        fail_input(
-            "--out: the disk of %s has %s bytes free, and this run needs %s: the export takes %s and each "
-            "checkpoint %s. Free some, lower --keep-checkpoints, or turn checkpoints off with --save-every 0.",
-            o->out, with_commas(available).text, with_commas(needed).text, with_commas(output_bytes).text,
-            with_commas(one).text);
-    }
+static void check_dump(const Run *run) {
+    static Inputs others;
+    if (run->options->lora_from) inputs_add_folder(&others, run->options->lora_from);
+    if (run->resumed.folder) inputs_add_folder(&others, run->resumed.folder);
+    const Inputs *inputs[] = {&run->model_inputs, &run->data_inputs, &others};
+    out_folder_check_dump(run->options, inputs, COUNT_OF(inputs));
 }
 
-static void check_can_write(const char *flag, const char *path) {
-    const char *slash = strrchr(path, '/');
-    char *folder = slash ? format_text("%.*s/", (int)(slash - path), path) : format_text(".");
-    if (is_directory(path) || access(folder, W_OK) != 0) fail_input("--%s: cannot write the file %s.", flag, path);
-    free(folder);
-}
-
-void run_check(const Run *run, int n_steps, const ParameterTable *trained, uint64_t output_bytes) {
-    if (run->progress.step > n_steps) {
+void run_check(Run *run, int n_steps, const Outputs *outputs) {
+    const int step = run->progress.step;
+    if (step > n_steps) {
         fail_input(
             "--steps, --epochs: this run would end at step %d, and %s is past that. To export it, use "
             "--export-from.",
             n_steps, run->resumed.folder);
     }
+    run->n_steps = n_steps;
     if (this_rank() == 0) {
-        check_disk(run, n_steps, trained, output_bytes);
-        if (run->options->dump_grads) check_can_write("dump-grads", run->options->dump_grads);
+        DiskUse use = {checkpoint_bytes(outputs_trained_table(outputs), sizeof(floatX), rank_count()),
+                       outputs_bytes(outputs), step, n_steps,
+                       run->resumed.folder ? checkpoints_count(run->checkpoints, step) : 0};
+        disk_check_run(run->options, use, replaces_run(run));
+        if (run->options->dump_grads) check_dump(run);
     }
     ranks_barrier();
 }
@@ -149,36 +148,85 @@ static void write_description(const Run *run) {
     free(path), free(partial), free(text);
 }
 
-void run_start(Run *run, State *state, Source fresh_weights, double peak_flops) {
+static void load(Run *run, State *model, State *trained, Source fresh_weights) {
     watch_activity("loading");
     watch_expect_disk_waits();
+    wall_time_goes_to(TIME_LOADING);
     double start = seconds_now();
-    bool resumes = run->resumed.folder != NULL, replaces = replaces_run(run);
-    Source source = resumes ? checkpoint_as_source(&run->resumed) : fresh_weights;
-    state_load(state, ARRAY_WEIGHT, source);
-    if (resumes) {
-        state_load(state, ARRAY_FIRST_MOMENT, source);
-        state_load(state, ARRAY_SECOND_MOMENT, source);
+    state_load(model, ARRAY_WEIGHT, model_files_as_source(run->source), LOAD_FROZEN);
+    const char *checkpoint = run->resumed.folder;
+    if (checkpoint) {
+        const Array arrays[] = {ARRAY_WEIGHT, ARRAY_FIRST_MOMENT, ARRAY_SECOND_MOMENT};
+        Source saved = checkpoint_as_source(&run->resumed);
+        for (int i = 0; i < COUNT_OF(arrays); i++) state_load(trained, arrays[i], saved, LOAD_TRAINED);
+    } else {
+        state_load(trained, ARRAY_WEIGHT, fresh_weights, trained == model ? LOAD_TRAINED : LOAD_ALL);
     }
+    inputs_require_unchanged(&run->model_inputs);
     ranks_barrier();
-    say("%s %s in %.1f s", resumes ? "resumed from" : "loaded", resumes ? run->resumed.folder : run->source->folder,
+    say("%s %s in %.1f s", checkpoint ? "resumed from" : "loaded", checkpoint ? checkpoint : run->source->folder,
         seconds_now() - start);
-    checkpoint_close(&run->resumed);
+    wall_time_goes_to(TIME_START_UP);
+}
 
+// run.json comes before a new metrics.jsonl, which alone would pass for another run's. It comes after an old one has
+// been cut back, which might say that this run has finished.
+void run_start(Run *run, State *model, State *trained, Source fresh_weights, double peak_flops) {
+    const char *out = run->options->out;
+    bool replaces = replaces_run(run);
+    load(run, model, trained, fresh_weights);
+    checkpoint_close(&run->resumed);
     if (this_rank() == 0) {
-        out_folder_clear(run->options->out, replaces);
-        checkpoints_tidy(run->checkpoints, run->progress.step);
-        write_description(run);
+        out_folder_clear(out, replaces);
+        checkpoints_tidy(run->checkpoints, run->progress.step, replaces);
+        if (!out_folder_has(out, "metrics.jsonl")) write_description(run);
     }
-    char *path = format_text("%s/metrics.jsonl", run->options->out);
     signals_defer_termination();
     ranks_barrier();
+    char *path = format_text("%s/metrics.jsonl", out);
+    bool is_sequel = this_rank() == 0 && path_exists(path);
     run->metrics = metrics_open(path, run->progress.step, peak_flops);
     free(path);
+    if (is_sequel) write_description(run);
+    saver_init(&run->saver, out, run->checkpoints, trained);
+    run->last_saved = run->last_step_ended = seconds_now();
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Between steps
+
+static void save(Run *run, bool in_background, int keep) {
+    if (run->progress.step != run->saved_step) {
+        saver_begin(&run->saver, (Save){run->progress, run->description, keep, run->spared_step, in_background});
+    }
+    run->saved_step = run->progress.step;
     run->last_saved = seconds_now();
+    run->owes_save = false;
+}
+
+void run_save(Run *run) { save(run, true, run->options->keep_checkpoints); }
+
+// What has been trained outlives the failure, and pushes no checkpoint out.
+static NO_RETURN void save_and_fail(Run *run, const Failure *failure) {
+    if (run->progress.step == 0) fail_run("%s", failure->message);
+    say("saving the trained weights, since: %s", failure->message);
+    save(run, false, INT_MAX);
+    saver_finish(&run->saver);
+    char *path = checkpoints_path(run->checkpoints, run->progress.step, "");
+    fail_run("%s The trained weights are kept in %s, and --resume goes on from there.", failure->message, path);
+}
+
+static void require_unchanged(void *inputs) { inputs_require_unchanged(inputs); }
+
+// After the packs have been read, so that no change slips in between.
+static void require_same_data(Run *run) {
+    Failure failure;
+    if (!ranks_try(require_unchanged, &run->data_inputs, &failure)) save_and_fail(run, &failure);
 }
 
 bool run_accepts_step(Run *run, StepReport *report) {
+    saver_let_go_of_state(&run->saver);
+    require_same_data(run);
     Progress *progress = &run->progress;
     bool finite = isfinite(report->loss) && isfinite(report->gradient_norm);
     report->skipped = !finite || report->supervised_tokens == 0;
@@ -191,32 +239,64 @@ bool run_accepts_step(Run *run, StepReport *report) {
 
 static bool minutes_have_passed(double minutes, double seconds) { return minutes > 0 && seconds >= 60 * minutes; }
 
-bool run_goes_on(Run *run, const State *state) {
+// If steps go on as long as the last one, and the run lasts until then.
+static bool save_is_near(const Run *run, double now) {
+    const Options *o = run->options;
+    double step_seconds = now - run->last_step_ended, wait = INFINITY;
+    if (o->save_every > 0) wait = step_seconds * (o->save_every - run->progress.step % o->save_every);
+    if (o->save_minutes > 0) wait = fmin(wait, run->last_saved + 60 * o->save_minutes - now);
+    return wait < SECONDS_OF_NOTICE && wait <= step_seconds * (run->n_steps - run->progress.step);
+}
+
+bool run_goes_on(Run *run) {
     const Options *o = run->options;
     if (run->progress.bad_steps >= MAX_BAD_STEPS) {
+        saver_finish(&run->saver);
         fail_run(
             "the loss or the gradient was not finite in %d steps in a row. Lower --lr, check the model's weights, and "
             "go on from an earlier checkpoint.",
             run->progress.bad_steps);
     }
-    enum { SIGNALLED, OUT_OF_TIME, SAVE_IS_DUE, N_VOTES };
+    double now = seconds_now();
+    enum { SIGNALLED, OUT_OF_TIME, SAVE_IS_DUE, SAVE_IS_NEAR, N_VOTES };
     double votes[N_VOTES] = {signal_received(), minutes_have_passed(o->time_limit_minutes, seconds_since_start()),
-                             minutes_have_passed(o->save_minutes, seconds_now() - run->last_saved)};
+                             minutes_have_passed(o->save_minutes, now - run->last_saved), save_is_near(run, now)};
+    run->last_step_ended = now;
     ranks_sum(votes, N_VOTES, GROUP_WORLD);  // what one rank sees, all act on at the same step
-    bool stops = votes[SIGNALLED] > 0 || votes[OUT_OF_TIME] > 0;
-    run->owes_save |= votes[SAVE_IS_DUE] > 0 || (o->save_every > 0 && run->progress.step % o->save_every == 0);
-    // After a bad step the weights are in doubt, and must not push good checkpoints out.
-    if (stops || (run->owes_save && run->progress.bad_steps == 0)) {
-        metrics_sync(&run->metrics);
-        checkpoints_save(run->checkpoints, state, run->progress, run->description, o->keep_checkpoints);
-        run->last_saved = seconds_now();
-        run->owes_save = false;
-    }
-    if (stops) {
+    if (votes[SIGNALLED] > 0 || votes[OUT_OF_TIME] > 0) {
+        saver_release(&run->saver);
+        save(run, false, o->keep_checkpoints);
+        saver_close(&run->saver);
         say("stopped after step %d by %s. The same command with --resume goes on from there.", run->progress.step,
             votes[SIGNALLED] > 0 ? "a signal" : "--time-limit");
+        wall_time_print();
+        return false;
     }
-    return !stops;
+    saver_poll(&run->saver);
+    if (votes[SAVE_IS_NEAR] > 0) saver_expect_save(&run->saver);
+    run->owes_save |= votes[SAVE_IS_DUE] > 0 || (o->save_every > 0 && run->progress.step % o->save_every == 0);
+    // After a bad step the weights are in doubt, and must not push good checkpoints out.
+    if (run->owes_save && run->progress.bad_steps == 0) run_save(run);
+    return true;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Ending
+
+void run_finish(Run *run, const Outputs *outputs, Source trained, double last_loss) {
+    saver_release(&run->saver);
+    wall_time_goes_to(TIME_EXPORT);
+    require_same_data(run);
+    if (!isfinite(last_loss)) {
+        fail_run(
+            "the loss is not finite after the last step, so nothing was exported. Lower --lr, or use --export-from on "
+            "an earlier checkpoint.");
+    }
+    Failure failure;
+    if (!outputs_write(outputs, trained, &run->model_inputs, &failure)) save_and_fail(run, &failure);
+    saver_close(&run->saver);
+    metrics_finish(&run->metrics, run->progress.step);
+    wall_time_print();
 }
 
 Checkpoint open_checkpoint_to_export(Options *options, const ModelFiles *source) {
@@ -228,18 +308,20 @@ Checkpoint open_checkpoint_to_export(Options *options, const ModelFiles *source)
     }
     Checkpoint checkpoint = checkpoint_open(options->export_from);
     require_same(&checkpoint, "model", options->model, model_files_fingerprint(source));
-    out_folder_claim(options->out, options->model, options->data);
+    out_folder_claim(options);
     if (out_folder_holds_export(options->out) && !options->overwrite) {
         fail_input("--out: %s holds an export. Pass --overwrite to replace it, or choose another --out.", options->out);
     }
-    uint64_t needed = export_bytes(options->out, source), available = out_folder_free_bytes(options->out);
-    needed -= MIN(needed, out_folder_bytes_to_clear(options->out, false));
-    if (needed > available) {
-        fail_input("--out: the disk of %s has %s bytes free, and the export needs %s.", options->out,
-                   with_commas(available).text, with_commas(needed).text);
-    }
     checkpoint_verify(&checkpoint, 0, 1);
-    options_resume_from(options, json_get(checkpoint.run, "options"));
-    out_folder_clear(options->out, false);
+    options_resume_from(options, json_get(checkpoint.run, "options"), true);
     return checkpoint;
+}
+
+void export_opened_checkpoint(const Checkpoint *checkpoint, const Outputs *outputs) {
+    static Inputs model_inputs;
+    inputs_add_model(&model_inputs, outputs->source);
+    disk_check_export(outputs->options->out, outputs_bytes(outputs));
+    out_folder_clear(outputs->options->out, false);
+    Failure failure;
+    if (!outputs_write(outputs, checkpoint_as_source(checkpoint), &model_inputs, &failure)) fail_with(&failure);
 }

@@ -1,43 +1,59 @@
-// A fine-tuning run's life on the disk: starting or resuming, when to save, and when to stop. All ranks call these.
+// A fine-tuning run's life on the disk: starting or resuming, when to save, when to stop, and how to end. All ranks
+// call these.
 #pragma once
 
-#include "lib/hf/model_files.h"
 #include "lib/report/metrics.h"
-#include "lib/run/options.h"
-#include "lib/state/checkpoint.h"
+#include "lib/report/wall_time.h"
+#include "lib/run/outputs.h"
+#include "lib/run/saver.h"
 
 BEGIN_C_LINKAGE
 
 typedef struct {
     const Options *options;
     const ModelFiles *source;
+    Inputs model_inputs, data_inputs;
     Checkpoint resumed;  // its folder is NULL for a fresh start
+    bool is_finished;    // before this program began: there is nothing to do
     Progress progress;
+    int n_steps;
     Metrics metrics;
-    char *checkpoints;  // the folder
     char *description;  // JSON: the model's and the data's fingerprints, and the options
-    double last_saved;
+
+    char *checkpoints;  // the folder
+    Saver saver;
+    int saved_step;   // of the newest checkpoint, whole or under way; 0 without one
+    int spared_step;  // pruning leaves its checkpoint; -1 for none
+    double last_saved, last_step_ended;
     bool owes_save;
 } Run;
 
 // Claims --out. With --resume it finds the checkpoint, and takes its options. Nothing in --out changes yet.
-Run run_open(Options *options, const ModelFiles *source, uint32_t data_fingerprint);
+Run run_open(Options *options, const ModelFiles *source, const Dataset *train, const Dataset *validation);
 
-// Refuses a run that would find the disk full, or that is past its end. Checkpoints hold the table `trained`, and the
-// run ends by writing `output_bytes`.
-void run_check(const Run *run, int n_steps, const ParameterTable *trained, uint64_t output_bytes);
+// Refuses a run that would find the disk full, or that is past its end.
+void run_check(Run *run, int n_steps, const Outputs *outputs);
 
-// Loads the trained state from the checkpoint or from `fresh_weights`, and only then makes --out this run's.
-void run_start(Run *run, State *state, Source fresh_weights, double peak_flops);
+// Loads the model's state, and only then makes --out this run's. What trains is in `trained`, which may be `model`,
+// and comes from the checkpoint or else from `fresh_weights`. From here on `run` must stay where it is.
+void run_start(Run *run, State *model, State *trained, Source fresh_weights, double peak_flops);
 
-// Counts a step and returns whether it may change the weights.
+// Counts a step and returns whether it may change the weights. If a shard has changed, it saves and ends the run.
 bool run_accepts_step(Run *run, StepReport *report);
 
 // Saves if that is due. Returns false if a signal or the time limit has ended the run. Several bad steps in a row
 // end it as a failure.
-bool run_goes_on(Run *run, const State *state);
+bool run_goes_on(Run *run);
 
-// For --export-from: claims --out, verifies the checkpoint, and takes its options as --resume would.
+// Starts to save the present step, unless that has been done.
+void run_save(Run *run);
+
+// Exports `trained`, and records that the run has finished. `last_loss` is that of the final weights on any data: if it
+// is not finite the run fails. If the export fails, the run saves before it ends.
+void run_finish(Run *run, const Outputs *outputs, Source trained, double last_loss);
+
+// For --export-from. The first claims --out, verifies the checkpoint, and takes its options as --resume would.
 Checkpoint open_checkpoint_to_export(Options *options, const ModelFiles *source);
+void export_opened_checkpoint(const Checkpoint *checkpoint, const Outputs *outputs);
 
 END_C_LINKAGE

@@ -92,6 +92,7 @@ static double gradient_error(const State *shared, const State *alone, const Para
     double squares[2] = {0, 0};
     if (range.count > 0) {
         float *found = allocate(2 * range.count, sizeof *found), *expected = found + range.count;
+        device_synchronize();
         state_read(found, shared, parameter, ARRAY_GRADIENT, range);
         state_read(expected, alone, parameter, ARRAY_GRADIENT, range);
         for (size_t i = 0; i < range.count; i++) {

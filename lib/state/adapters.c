@@ -148,4 +148,4 @@ static void read_fresh(float *out, const void *context, const Parameter *factor,
     for (size_t i = 0; i < range.count; i++) out[i] = bound > 0 ? bound * random_signed_unit(key, range.first + i) : 0;
 }
 
-Source adapters_fresh(const Adapters *adapters) { return (Source){read_fresh, adapters}; }
+Source adapters_fresh(const Adapters *adapters) { return (Source){.read = read_fresh, .context = adapters}; }

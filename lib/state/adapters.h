@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/linear.h"
-#include "lib/state/state.h"
+#include "lib/state/source.h"
 
 BEGIN_C_LINKAGE
 

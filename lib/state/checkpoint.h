@@ -2,8 +2,7 @@
 #pragma once
 
 #include "lib/base/json.h"
-#include "lib/formats/safetensors.h"
-#include "lib/state/state.h"
+#include "lib/state/source.h"
 
 BEGIN_C_LINKAGE
 
@@ -17,14 +16,25 @@ typedef struct {
     char *folder;
     Json *manifest;
     Progress progress;
-    const Json *run;     // as given to checkpoint_write()
+    const Json *run;     // as given to checkpoint_write_manifest()
     Safetensors *files;  // (n_files)
     int n_files;
 } Checkpoint;
 
-// Every rank calls it. When it returns on rank 0, all is on the disk. `run_json` is an object that describes the run.
-void checkpoint_write(const char *folder, const State *state, Progress progress, const char *run_json);
-uint64_t checkpoint_bytes(const ParameterTable *table);  // a little more than it takes
+#define N_SAVED_ARRAYS (ARRAY_SECOND_MOMENT + 1)
+const char *checkpoint_array_name(Array array);
+char *checkpoint_file_path(const char *folder, int rank);  // to be freed
+
+typedef struct {
+    uint64_t bytes, checksum;
+} FileSummary;
+
+// Makes a checkpoint of the ranks' files (rank_file.h), and syncs it. `run_json` is an object that describes the run.
+void checkpoint_write_manifest(const char *folder, Progress progress, const char *run_json, const FileSummary *files,
+                               int n_files);
+
+// A little more than it takes, in a build whose floatX has that size.
+uint64_t checkpoint_bytes(const ParameterTable *table, size_t floatx_bytes, int ranks);
 
 // Checks the manifest and the files' sizes and headers; then the checksums of every `ranks`-th file.
 Checkpoint checkpoint_open(const char *folder);
@@ -33,6 +43,8 @@ void checkpoint_close(Checkpoint *checkpoint);
 
 // Whether the manifest is whole and of a later format. Such a checkpoint cannot be opened, but is not damaged.
 bool checkpoint_is_from_later_release(const char *folder);
+
+Json *checkpoint_read_manifest(const char *folder);  // alone; NULL if it does not match its checksum
 
 Source checkpoint_as_source(const Checkpoint *checkpoint);
 

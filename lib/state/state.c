@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "lib/ranks/ranks.h"
+#include "lib/base/error.h"
 
 #define PIECE_ALIGNMENT ((size_t)128)  // elements of whatever one rank sends to another
 
@@ -52,6 +52,13 @@ Range state_range(const State *state, const Parameter *parameter, int shard_rank
     return begin < end ? (Range){begin - parameter->offset, end - begin} : (Range){0, 0};
 }
 
+Range state_own_part(const State *state, const Parameter *parameter) {
+    const Topology *topology = &state->topology;
+    Range held = state_range(state, parameter, topology->shard_rank);
+    size_t first = held.count * topology->replica / topology->replicas;
+    return (Range){held.first + first, held.count * (topology->replica + 1) / topology->replicas - first};
+}
+
 size_t state_element_bytes(const Parameter *parameter, Array array) {
     size_t bytes = is_in_unit(parameter) ? sizeof(floatX) : sizeof(float);
     return array == ARRAY_LOW_BITS ? bytes == sizeof(bf16) : bytes;
@@ -70,14 +77,14 @@ void *state_address(const State *state, const Parameter *parameter, Array array,
 void state_read(float *out, const State *state, const Parameter *parameter, Array array, Range range) {
     const void *device = state_address(state, parameter, array, range.first);
     if (state_element_bytes(parameter, array) == sizeof(float)) {
-        device_download(out, device, range.count * sizeof(float));
+        device_copy_aside(out, device, range.count * sizeof(float));
         return;
     }
     bf16 *values = allocate(range.count, sizeof *values + 1);
     int8_t *low_bits = (int8_t *)(values + range.count);
-    device_download(values, device, range.count * sizeof *values);
-    if (array == ARRAY_WEIGHT) {
-        device_download(low_bits, state_address(state, parameter, ARRAY_LOW_BITS, range.first), range.count);
+    device_copy_aside(values, device, range.count * sizeof *values);
+    if (array == ARRAY_WEIGHT && state->shares[parameter->unit].low_bits) {
+        device_copy_aside(low_bits, state_address(state, parameter, ARRAY_LOW_BITS, range.first), range.count);
     }
     for (size_t i = 0; i < range.count; i++) out[i] = master_join(values[i], low_bits[i]);
     free(values);
@@ -86,30 +93,15 @@ void state_read(float *out, const State *state, const Parameter *parameter, Arra
 void state_write(State *state, const Parameter *parameter, Array array, Range range, const float *in) {
     void *device = state_address(state, parameter, array, range.first);
     if (state_element_bytes(parameter, array) == sizeof(float)) {
-        device_upload(device, in, range.count * sizeof(float));
+        device_copy_aside(device, in, range.count * sizeof(float));
         return;
     }
     bf16 *values = allocate(range.count, sizeof *values + 1);
     int8_t *low_bits = (int8_t *)(values + range.count);
     for (size_t i = 0; i < range.count; i++) master_split(&values[i], &low_bits[i], in[i], 128);
-    device_upload(device, values, range.count * sizeof *values);
+    device_copy_aside(device, values, range.count * sizeof *values);
     if (array == ARRAY_WEIGHT && state->shares[parameter->unit].low_bits) {
-        device_upload(state_address(state, parameter, ARRAY_LOW_BITS, range.first), low_bits, range.count);
+        device_copy_aside(state_address(state, parameter, ARRAY_LOW_BITS, range.first), low_bits, range.count);
     }
     free(values);
 }
-
-static void collect_on_first_rank(float *out, const void *context, const Parameter *parameter, Array array,
-                                  Range range) {
-    const State *state = context;
-    for (int owner = 0; owner < state->topology.shard_ranks; owner++) {
-        Range held = state_range(state, parameter, owner);
-        size_t begin = MAX(held.first, range.first), end = MIN(held.first + held.count, range.first + range.count);
-        if (begin >= end) continue;
-        float *piece = out + (begin - range.first);
-        if (owner == this_rank()) state_read(piece, state, parameter, array, (Range){begin, end - begin});
-        ranks_send_to_first(piece, (end - begin) * sizeof *piece, owner);
-    }
-}
-
-Source state_as_source(const State *state) { return (Source){collect_on_first_rank, state}; }

@@ -65,20 +65,12 @@ Range state_range(const State *state, const Parameter *parameter, int shard_rank
 void *state_address(const State *state, const Parameter *parameter, Array array, size_t element);
 size_t state_element_bytes(const Parameter *parameter, Array array);
 
-// Between the device and fp32 on the host. ARRAY_WEIGHT stands for the master weights, low bits included.
+// The replicas of a share each take a part of it: over all ranks, these ranges cover a tensor once.
+Range state_own_part(const State *state, const Parameter *parameter);
+
+// Between the device and fp32 on the host, from any thread, while no op runs. ARRAY_WEIGHT stands for the master
+// weights, low bits included.
 void state_read(float *out, const State *state, const Parameter *parameter, Array array, Range range);
 void state_write(State *state, const Parameter *parameter, Array array, Range range, const float *in);
-
-// Host buffers that stream tensors have this many elements.
-#define STREAM_ELEMENTS ((size_t)1 << 21)
-
-// Where values come from: a checkpoint's files, or the ranks.
-typedef struct {
-    void (*read)(float *out, const void *context, const Parameter *parameter, Array array, Range range);
-    const void *context;
-} Source;
-
-// Every rank makes the same calls to read(), and rank 0 gets the values.
-Source state_as_source(const State *state);
 
 END_C_LINKAGE

@@ -24,6 +24,7 @@ static void crc32_is_the_same_however_the_bytes_are_split(void) {
         uint32_t front = crc32_update(0, data, cut);
         CHECK(front == bit_by_bit(data, cut));
         CHECK(crc32_update(front, data + cut, rest) == whole);
+        CHECK((crc32_of_block(data, cut, rest) ^ crc32_of_block(data + cut, rest, 0)) == whole);
     }
 }
 

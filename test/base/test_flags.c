@@ -90,7 +90,7 @@ static void a_bad_value_names_its_flag(void) {
     CHECK_REFUSED(PARSE("--lr", "inf"), "--lr: expected a number of at least 0, found \"inf\".");
     CHECK_REFUSED(PARSE("--weight-decay", "1.5"), "--weight-decay: expected a number from -1 to 1, found \"1.5\".");
     CHECK_REFUSED(PARSE("--schedule", "cos"), "--schedule: expected constant|linear|cosine, found \"cos\".");
-    CHECK_REFUSED(PARSE("--fp8=false"), "--fp8 takes no value*");
+    CHECK_REFUSED(PARSE("--fp8=maybe"), "--fp8 takes no value*");
     CHECK_REFUSED(PARSE("--data"), "--data needs a value: --data DIR.");
     CHECK_REFUSED(PARSE("--data="), "--data needs a value*");
     CHECK_REFUSED(PARSE("--data", "--fp8"), "--data needs a value*");

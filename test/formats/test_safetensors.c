@@ -65,8 +65,11 @@ static void written_tensors_read_back_in_pieces(void) {
                               {.name = "low", .dtype = DTYPE_I8, .n_dims = 1, .shape = {N}}};
     float values[N];
     File file = file_create("model.safetensors");
-    uint64_t file_bytes = safetensors_write_header(&file, written, 4);
-    CHECK(safetensors_write_header(NULL, written, 4) == file_bytes && written[0].offset % 8 == 0);
+    TensorHeader header = safetensors_header(written, 4, NULL);
+    uint64_t file_bytes = header.file_bytes;
+    file_write(&file, header.data, header.bytes, 0);
+    free(header.data);
+    CHECK(written[0].offset == header.bytes && header.bytes % 8 == 0);
     for (int t = 0; t < 4; t++) {
         for (int i = 0; i < N; i++) values[i] = (float)(i % 101 - t);
         floats_to_dtype(values, values, N, written[t].dtype);

@@ -1,6 +1,7 @@
 """The export is its source with other weights: the same files, names, shapes and dtypes."""
 
 import json
+import os
 import shutil
 import sys
 
@@ -130,7 +131,8 @@ def peak_mib(command):
     """Through a small Python of its own, since a child starts out with its parent's peak."""
     script = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
     script += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)"
-    return json.loads(execute([sys.executable, "-c", script, *command]).succeeded().stdout.splitlines()[-1])
+    one_core = ["taskset", "-c", min(os.sched_getaffinity(0))]  # each further core adds a thread and its buffers
+    return json.loads(execute([*one_core, sys.executable, "-c", script, *command]).succeeded().stdout.splitlines()[-1])
 
 
 def test_the_export_streams(cpu_bf16, tiny_model, tmp_path):

@@ -89,7 +89,7 @@ def test_every_supervised_token_weighs_the_same(cpu):
 
 def test_a_short_last_step_is_divided_by_its_own_tokens(cpu):
     rows = {length: example(length, length // 2, seed=length) for length in (40, 50, 60)}
-    full, short = cpu.train("--batch", 2, "--lr", 0, rows=list(rows.values())).metrics
+    full, short = cpu.train("--batch", 2, "--lr", 0, rows=list(rows.values())).metrics[:-1]
     assert full["tokens"] + short["tokens"] == 150
     alone, _ = cpu.first_step(rows=[rows[short["tokens"]]])
     assert short["loss"] == pytest.approx(alone["loss"], abs=1e-6)

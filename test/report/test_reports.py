@@ -33,7 +33,7 @@ def test_each_step_has_a_line_and_a_record(cpu):
 def test_steps_win_over_epochs_and_zero_only_evaluates(cpu):
     assert cpu.train("--epochs", 1, "--steps", 9).series("step") == list(range(1, 10))
     run = cpu.train("--epochs", 3, "--steps", 0, val=ROWS[:2])
-    assert [list(line) for line in run.metrics] == [["step", "val_loss"]]
+    assert [list(line) for line in run.metrics[:-1]] == [["step", "val_loss"]]
     assert (run.out / "model/model.safetensors").exists()
 
 

@@ -2,7 +2,10 @@
 //     FULL_DISK_AT       such files take 1,000 bytes and no more
 //     UNREADABLE_AT      reading them fails with EIO
 //     FORBIDDEN_AT       stat() fails with EACCES
+//     LOST_AT            fsync() fails with EIO
+//     HELD_AT            fsync() waits until the file $RELEASE exists
 //     FREE_DISK_BYTES    what statvfs() reports
+//     SYSTEM_ROOT        a folder whose proc/ and sys/ files, where it has them, fopen() takes for the real ones
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -46,6 +49,20 @@ ssize_t pwrite(int descriptor, const void *data, size_t bytes, off_t offset) {
 
 ssize_t pread(int descriptor, void *data, size_t bytes, off_t offset) {
     return strikes("UNREADABLE_AT", descriptor) ? failure(EIO) : syscall(SYS_pread64, descriptor, data, bytes, offset);
+}
+
+int fsync(int descriptor) {
+    const char *release = getenv("RELEASE");
+    while (release && strikes("HELD_AT", descriptor) && access(release, F_OK) != 0) usleep(1000);
+    return strikes("LOST_AT", descriptor) ? failure(EIO) : (int)syscall(SYS_fsync, descriptor);
+}
+
+FILE *fopen(const char *path, const char *mode) {
+    FILE *(*real)(const char *, const char *) = dlsym(RTLD_NEXT, "fopen");
+    const char *root = getenv("SYSTEM_ROOT");
+    char stand_in[PATH_MAX] = "";
+    if (root) snprintf(stand_in, sizeof stand_in, "%s%s", root, path);
+    return real(access(stand_in, R_OK) == 0 ? stand_in : path, mode);
 }
 
 int stat(const char *path, struct stat *status) {

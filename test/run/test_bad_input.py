@@ -239,7 +239,7 @@ def test_a_bare_run_names_the_script_that_prepares_it(cpu, tmp_path):
     assert_one_message(execute([cpu.program], cwd=tmp_path), 2, "scripts/prepare_ultrachat.sh")
     shutil.copytree(cpu.shards(), tmp_path / "data/ultrachat")
     execute([cpu.program], cwd=tmp_path).succeeded()
-    assert json.loads((tmp_path / "out/metrics.jsonl").read_text())["step"] == 1
+    assert json.loads((tmp_path / "out/metrics.jsonl").read_text().splitlines()[0])["step"] == 1
     assert (tmp_path / "out/model/model.safetensors").exists()
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from checkpoint_files import assert_same_state, checkpoint, flip_byte, read_state
 from helpers import ROWS, assert_one_message, edit_json
-from kill_and_resume import contents, kill_and_resume, records, saved_steps
+from kill_and_resume import contents, forget_finish, kill_and_resume, records, saved_steps
 
 EPOCH = 7  # steps
 TRAINING = ("--steps", 16, "--lr", 1e-3, "--weight-decay", 0.1, "--eval-every", 7)
@@ -207,6 +207,7 @@ def test_without_a_checkpoint_only_the_same_run_starts_again(cpu, tmp_path):
     export, metrics = contents(tmp_path / "model"), records(first)
     for other in (["--lr", 1], ["--batch", 2]):
         assert_one_message(cpu.run("--steps", 3, "--resume", *other, out=tmp_path), 2, "another run", "--overwrite")
+    forget_finish(tmp_path)
     again = cpu.train("--steps", 3, "--resume", *ONE_STEP, out=tmp_path)
     assert "no checkpoint" in again.stdout
     assert contents(tmp_path / "model") == export  # it stays until its replacement is whole

@@ -12,6 +12,7 @@ import reference
 import torch
 import transformers
 from helpers import ROWS, SMALL, assert_tensors_close, edit_json, read_tensors
+from kill_and_resume import forget_finish
 from make_tiny_model import PRESETS
 from trainer import execute
 
@@ -104,6 +105,7 @@ def test_the_bits_do_not_depend_on_what_is_recomputed(cpu_bf16):
 def test_resuming_and_exporting_from_a_checkpoint(cpu_bf16, tmp_path):
     whole = cpu_bf16.train(*TRAINING, "--lora-modules", "up_proj,q_proj", "--save-every", 2, ranks=2)
     losses, expected = whole.series("loss"), {name: read_tensors(whole.out / name) for name in ("adapter", "model")}
+    forget_finish(whole.out)
     resumed = cpu_bf16.train("--resume", "--save-every", 3, out=whole.out, ranks=2)  # the checkpoint has the flags
     assert (resumed.series("resumed_from"), resumed.series("loss")) == ([2], losses)
     checkpoint = whole.out / "checkpoints/step_00000003"

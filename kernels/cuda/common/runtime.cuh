@@ -13,6 +13,7 @@
     } while (0)
 
 cudaStream_t cuda_stream(Stream stream);
+cudaStream_t stream_of_this_thread();  // nullptr if the back end has not been started
 const cudaDeviceProp &gpu_properties();
 
 // SMs that matrix products leave to NCCL's kernels; 0 when collectives need none.

@@ -1,0 +1,6 @@
+#include "kernels/merge.h"
+
+bool merge_on_device(MergeRows merge) {
+    (void)merge;
+    return false;
+}
