@@ -171,7 +171,7 @@ def kill_and_resume(trainer: Path, work: Path, kills: int, seed: int) -> Counter
     command = under_mpirun([trainer, *flags], RANKS)
 
     def run_to_the_end(out: Path, *more_flags: object) -> Run:
-        return Run(**vars(execute([*command, "--out", out, *more_flags]).succeeded()), out=out)
+        return Run(**vars(execute([*command, "--out", out, *more_flags], 600 + kills).succeeded()), out=out)
 
     reference = run_to_the_end(work / "undisturbed", "--keep-checkpoints", 1 << 20)
     if "in the background" not in reference.stdout:

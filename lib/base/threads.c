@@ -64,7 +64,10 @@ static void take_items(void *argument) {
     for (size_t item; (item = queue->next++) < queue->count;) {
         queue->work(queue->context, item, worker->number);
         queue->unreported++;
-        if (worker->number == 0 && queue->report) queue->report((double)atomic_exchange(&queue->unreported, 0));
+        if (worker->number > 0 || !queue->report) continue;
+        size_t done = queue->unreported;
+        queue->unreported -= done;
+        queue->report((double)done);
     }
 }
 

@@ -71,7 +71,9 @@ static uint64_t copy_side_files(const char *to, const char *from, const ModelFil
         if (S_ISREG(status.st_mode)) {
             bytes += status.st_size;
             if (target) copy_file(target, &original, status.st_size);
-        } else if (S_ISDIR(status.st_mode) && !is_out_folder(source)) {
+        } else if (S_ISDIR(status.st_mode) && is_out_folder(source)) {
+            if (to) say("not copying %s: it is the --out of a run", source);
+        } else if (S_ISDIR(status.st_mode)) {
             bytes += copy_side_files(target, source, model, depth + 1);
         }
         file_close(&original);
