@@ -314,12 +314,14 @@ const char *json_string_or(const Json *object, const char *key, const char *fall
 // ---------------------------------------------------------------------------------------------------------------------
 // Writing
 
-void json_write_string(FILE *out, const char *text) {
+static void write_quoted(FILE *out, const char *text, size_t bytes) {
     fputc('"', out);
-    for (const char *end = text + strlen(text); text < end;) {
+    for (const char *end = text + bytes; text < end;) {
         uint32_t character = 0xfffd;  // stands in for a byte that is not UTF-8, as a path may hold
         int length = utf8_decode(&character, text, end - text);
-        if (length == 0 || character < ' ') {
+        if (character == '\n') {
+            fputs("\\n", out);
+        } else if (length == 0 || character < ' ') {
             fprintf(out, "\\u%04x", character);
         } else {
             fprintf(out, "%s%.*s", character == '"' || character == '\\' ? "\\" : "", length, text);
@@ -327,6 +329,38 @@ void json_write_string(FILE *out, const char *text) {
         text += MAX(length, 1);
     }
     fputc('"', out);
+}
+
+void json_write_string(FILE *out, const char *text) { write_quoted(out, text, strlen(text)); }
+
+static void write_value(FILE *out, const Json *value, int indent) {
+    if (value->type == JSON_STRING) {
+        write_quoted(out, value->text, value->count);
+    } else if (value->type == JSON_ARRAY || value->type == JSON_OBJECT) {
+        bool is_object = value->type == JSON_OBJECT;
+        fputc(is_object ? '{' : '[', out);
+        for (int i = 0; i < value->count; i++) {
+            fprintf(out, "%s\n%*s", i > 0 ? "," : "", indent + 2, "");
+            if (is_object) {
+                write_quoted(out, value->items[i].key, value->items[i].key_bytes);
+                fputs(": ", out);
+            }
+            write_value(out, &value->items[i], indent + 2);
+        }
+        if (value->count > 0) fprintf(out, "\n%*s", indent, "");
+        fputc(is_object ? '}' : ']', out);
+    } else {
+        fputs(value->type == JSON_NULL ? "null" : value->text, out);
+    }
+}
+
+char *json_text(const Json *value) {
+    char *text = NULL;
+    size_t bytes = 0;
+    FILE *out = open_memstream(&text, &bytes);
+    if (out) write_value(out, value, 0);
+    if (!out || fclose(out) != 0) fail_run("out of memory while writing JSON.");
+    return text;
 }
 
 void json_write_double(FILE *out, double number) {

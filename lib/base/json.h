@@ -53,6 +53,7 @@ const char *json_string_or(const Json *object, const char *key, const char *fall
 // fail_input() with the value's place in front: `config.json, line 7: "hidden_act": ...`.
 NO_RETURN void json_fail(const Json *value, const char *format, ...) PRINTF_LIKE(2);
 
+char *json_text(const Json *value);                   // indented; to be freed
 void json_write_string(FILE *out, const char *text);  // with its quotes
 void json_write_double(FILE *out, double number);     // reads back to the same bits; null if it is not finite
 

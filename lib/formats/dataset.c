@@ -264,11 +264,15 @@ static uint32_t hash_of_template_in_json(const char *folder, const char *name) {
     return hash;
 }
 
+uint32_t chat_template_hash(const char *model_folder) {
+    uint32_t hash = hash_of_file(model_folder, "chat_template.jinja");
+    if (!hash) hash = hash_of_template_in_json(model_folder, "tokenizer_config.json");
+    return hash ? hash : hash_of_template_in_json(model_folder, "chat_template.json");
+}
+
 char *dataset_check_model(const Dataset *data, const char *model_folder) {
     uint32_t tokenizer_hash = hash_of_file(model_folder, "tokenizer.json");
-    uint32_t template_hash = hash_of_file(model_folder, "chat_template.jinja");
-    if (!template_hash) template_hash = hash_of_template_in_json(model_folder, "tokenizer_config.json");
-    if (!template_hash) template_hash = hash_of_template_in_json(model_folder, "chat_template.json");
+    uint32_t template_hash = chat_template_hash(model_folder);
 
     char *warning = NULL;
     for (int i = 0; i < data->n_shards; i++) {
@@ -279,10 +283,12 @@ char *dataset_check_model(const Dataset *data, const char *model_folder) {
                 "scripts/tokenize.sh with this --model.",
                 data->shards[i].path, header->tokenizer_hash, model_folder, tokenizer_hash);
         }
-        if (!warning && template_hash && header->template_hash && header->template_hash != template_hash) {
+        bool has_other_template = template_hash && header->template_hash && header->template_hash != template_hash;
+        if (!warning && has_other_template && header->rendering_bytes == 0) {
             warning = format_text(
                 "%s was made with another chat template than that of %s, so the model may be "
-                "served in another format than it is trained in.",
+                "served in another format than it is trained in. If you run scripts/tokenize.sh again, the export will "
+                "carry the data's template.",
                 data->shards[i].path, model_folder);
         }
     }

@@ -49,8 +49,10 @@ Dataset dataset_open(const char *folder, const char *split);
 // That pass: checksums and token ids. Each rank takes some of the shards; all must pass before any trains.
 void dataset_verify(const Dataset *data, int vocabulary, int rank, int ranks);
 
-// Refuses shards made with another tokenizer. For another chat template it returns a warning, to be freed; else NULL.
+// Refuses shards made with another tokenizer. For another chat template that no rendering records, it returns a
+// warning, to be freed; else NULL.
 char *dataset_check_model(const Dataset *data, const char *model_folder);
+uint32_t chat_template_hash(const char *model_folder);  // 0 if it has none
 
 // Random ids, all of them targets. Lengths are `length`, or if that is 0, like ultrachat's and at most `max_length`.
 Dataset dataset_synthetic(int n_examples, int length, int max_length, int vocabulary, uint32_t seed);

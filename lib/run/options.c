@@ -42,6 +42,7 @@ static void declare_flags(Options *o) {
         flag_text("data", "DIR", &o->data, "holds train_*.bin and perhaps val_*.bin"),
         flag_text("out", "DIR", &o->out, "gets metrics.jsonl, model/ and checkpoints/"),
         flag_switch("overwrite", &o->overwrite, "replace the run that --out holds"),
+        flag_switch("keep-source-files", &o->keep_source_files, "export the model's own chat template and stop tokens, not the data's"),
 
         flag_section("Steps"),
         flag_int("tokens", &o->tokens, 2, MAX_TOKENS, "capacity of one pack"),

@@ -12,7 +12,7 @@ typedef enum { RECOMPUTE_AUTO, RECOMPUTE_NONE, RECOMPUTE_LIGHT, RECOMPUTE_MLP, R
 
 typedef struct {
     const char *model, *data, *out;
-    bool overwrite;
+    bool overwrite, keep_source_files;
 
     int tokens, batch, batching, epochs, steps, seed;  // steps is negative when epochs decide
     OptimizerOptions optimizer;

@@ -47,6 +47,7 @@ typedef struct {
     const Outputs *outputs;
     Source trained;
     const Inputs *model_inputs;
+    const Serving *serving;
     char *whole, *partial;
     ArrayFile array;
 } Writing;
@@ -91,6 +92,7 @@ static void begin_model(void *context) {
     const Writing *writing = context;
     inputs_require_unchanged(writing->model_inputs);
     side_files_copy(writing->partial, writing->outputs->source);
+    serving_change_model(writing->serving, writing->partial);
     export_model_begin(writing->partial, writing->outputs->source);
 }
 
@@ -139,6 +141,7 @@ static void publish_file(void *context) {
 static void begin_adapter(void *context) {
     const Writing *writing = context;
     make_output_folder(writing->partial);
+    serving_add_to_adapter(writing->serving, writing->partial);
     peft_write_config(writing->partial, writing->outputs->adapters, writing->outputs->source);
     begin_array(context);
 }
@@ -154,10 +157,11 @@ void outputs_dump_gradients(const Outputs *outputs, Source trained) {
     free_array(&writing.array);
 }
 
-bool outputs_write(const Outputs *outputs, Source trained, const Inputs *model_inputs, Failure *failure) {
+bool outputs_write(const Outputs *outputs, Source trained, const Serving *serving, const Inputs *model_inputs,
+                   Failure *failure) {
     watch_activity("the export");
     const char *out = outputs->options->out;
-    Writing writing = {outputs, trained, .model_inputs = model_inputs};
+    Writing writing = {outputs, trained, .model_inputs = model_inputs, .serving = serving};
     if (adapts(outputs)) {
         writing.array = trained_array(outputs, ARRAY_WEIGHT, format_text("%s/adapter.partial/" ADAPTER_FILE, out));
         bool written = write_in_stages(writing, format_text("%s/adapter", out), begin_adapter, fill_array,

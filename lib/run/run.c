@@ -75,6 +75,13 @@ static void start_without_checkpoint(Options *options, const Comparison *compari
     if (options->resume) say("%s holds no checkpoint, so this run starts from the beginning", options->out);
 }
 
+// Before anything is trained or written, since a damaged file of the model's would stop it. Rank 0 writes these files.
+static Serving plan_serving(const Options *options, const Json *description) {
+    bool exports_source = options->steps == 0 && !options->lora_from;
+    if (this_rank() != 0 || options->keep_source_files || exports_source) return (Serving){0};
+    return serving_plan(json_find(description, "renderings"), options->model);
+}
+
 Run run_open(Options *options, const ModelFiles *source, const Dataset *train, const Dataset *validation) {
     Run run = {options, source, .checkpoints = format_text("%s/checkpoints", options->out), .spared_step = -1};
     inputs_add_model(&run.model_inputs, source);
@@ -101,12 +108,15 @@ Run run_open(Options *options, const ModelFiles *source, const Dataset *train, c
     } else {
         start_without_checkpoint(options, &comparison);
     }
-    char *flags = options_as_json(options);
+    char *flags = options_as_json(options), *renderings = serving_renderings(train);
     run.description = format_text(
         "{\"program\": \"%s\", \"model_fingerprint\": %u, \"data_fingerprint\": %u,\n"
-        "  \"options\": %s}",
-        version_text(), comparison.model_fingerprint, train->fingerprint, flags);
-    free(flags);
+        "  \"options\": %s,\n  \"renderings\": %s}",
+        version_text(), comparison.model_fingerprint, train->fingerprint, flags, renderings);
+    Json *description = json_parse(run.description, strlen(run.description), train->name);
+    run.serving = plan_serving(options, description);
+    json_free(description);
+    free(flags), free(renderings);
     return run;
 }
 
@@ -293,7 +303,7 @@ void run_finish(Run *run, const Outputs *outputs, Source trained, double last_lo
             "an earlier checkpoint.");
     }
     Failure failure;
-    if (!outputs_write(outputs, trained, &run->model_inputs, &failure)) save_and_fail(run, &failure);
+    if (!outputs_write(outputs, trained, &run->serving, &run->model_inputs, &failure)) save_and_fail(run, &failure);
     saver_close(&run->saver);
     metrics_finish(&run->metrics, run->progress.step);
     wall_time_print();
@@ -320,8 +330,10 @@ Checkpoint open_checkpoint_to_export(Options *options, const ModelFiles *source)
 void export_opened_checkpoint(const Checkpoint *checkpoint, const Outputs *outputs) {
     static Inputs model_inputs;
     inputs_add_model(&model_inputs, outputs->source);
+    Serving serving = plan_serving(outputs->options, checkpoint->run);
     disk_check_export(outputs->options->out, outputs_bytes(outputs));
     out_folder_clear(outputs->options->out, false);
     Failure failure;
-    if (!outputs_write(outputs, checkpoint_as_source(checkpoint), &model_inputs, &failure)) fail_with(&failure);
+    if (!outputs_write(outputs, checkpoint_as_source(checkpoint), &serving, &model_inputs, &failure))
+        fail_with(&failure);
 }

@@ -18,7 +18,8 @@ typedef struct {
     Progress progress;
     int n_steps;
     Metrics metrics;
-    char *description;  // JSON: the model's and the data's fingerprints, and the options
+    char *description;  // JSON: the model's and the data's fingerprints, the options, and the data's renderings
+    Serving serving;
 
     char *checkpoints;  // the folder
     Saver saver;

@@ -21,7 +21,7 @@ def opens_a_chat(value: Any) -> bool:
     if not is_turn(value):
         return False
     keys = {fold(key) for key in value}
-    return bool(keys & {"content", "value", "parts"}) and not keys & set(CHAT_IDS)
+    return (len(keys) == 1 or bool(keys & {"content", "value", "parts"})) and not keys & set(CHAT_IDS)
 
 
 def read_lines(name: str, text: TextIO) -> Iterator[Row]:

@@ -22,6 +22,7 @@ ROLES = {
 }
 ROLE_KEYS = ("role", "from", "sender")
 CONTENT_KEYS = ("content", "value", "parts", "text", "refusal")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 CALL_KEYS = ("tool_calls", "function_call", "function_calls")
 ITEM_TYPES = ("function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output", "reasoning")
 
@@ -33,7 +34,8 @@ def is_turn(value: Any) -> bool:
     fields = {fold(str(key)): item for key, item in value.items() if item is not None}
     if fields.get("type") in ITEM_TYPES and fields.keys() & {"call_id", "summary"}:
         return True
-    return fold(str(take(fields, *ROLE_KEYS))) in ROLES and bool(fields.keys() & {*CONTENT_KEYS, *CALL_KEYS})
+    has_role = fold(str(take(fields, *ROLE_KEYS))) in ROLES
+    return has_role and (not fields or not fields.keys().isdisjoint([*CONTENT_KEYS, *CALL_KEYS, *REASONING_KEYS]))
 
 
 def item_as_turn(item: dict[str, Any], what: str) -> dict[str, Any]:
@@ -90,7 +92,7 @@ def parse_turn(value: Any, what: str, findings: Findings) -> list[Message]:
 
     content_role = "user" if role == "tool" and "parts" in fields else role  # Gemini's results are parts
     content = take(fields, *CONTENT_KEYS)
-    reasoning = text_of(take(fields, "reasoning_content", "reasoning", "thinking") or "", f"{what}: reasoning")
+    reasoning = text_of(take(fields, *REASONING_KEYS) or "", f"{what}: reasoning")
     calls = parse_calls(take(fields, *CALL_KEYS), f"{what}: a tool call")
     if content is None and not calls and not reasoning:
         raise BadRow("turn without content", f"{what}: expected `content`, found {brief(value)}")

@@ -71,7 +71,7 @@ static void json_limits_hold(void) {
 }
 
 static void json_is_written(void) {
-    CHECK_PRINTS(json_write_string(out, "a\"\\\n\xc3\xa9\xff"), "\"a\\\"\\\\\\u000a\xc3\xa9\\ufffd\"");
+    CHECK_PRINTS(json_write_string(out, "a\"\\\n\xc3\xa9\xff"), "\"a\\\"\\\\\\n\xc3\xa9\\ufffd\"");
     CHECK_PRINTS(json_write_double(out, 1e-5), "1e-05");
     CHECK_PRINTS(json_write_double(out, 0.1 + 0.2), "0.30000000000000004");
     CHECK_PRINTS(json_write_double(out, NAN), "null");

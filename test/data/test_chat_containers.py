@@ -184,6 +184,7 @@ DAMAGED = {
     "syntax.json": ('[\n{"text": "a"},\n{"text":\n oops}]', ":4: invalid JSON"),
     "role.json": (ARRAY.replace('"user",\n        "content": "a|b"', '"x", "content": ""'), ":26: unknown role"),
     "role.parquet": (parquet([*ROWS, chat({"role": "x", "content": ""})]), ": row 4: unknown role"),
+    "list.jsonl": ('[{"role": "user"}, {"role": "assistant", "content": "A"}]', ":1: turn without content"),
     "cut.parquet": (parquet(ROWS)[:-9], "not a readable parquet file"),
     "text.parquet": (LINES, "not a parquet file"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-12], "cannot be read"),

@@ -104,6 +104,7 @@ def test_a_column_flag_that_matches_nothing_is_an_error(tokenize, write):
         ({"prompt": "Q", "completion": "A", "history": [["Q"]]}, "wrong type"),
         (chat({"role": "narrator", "content": "x"}), "unknown role"),
         (pair("Q", None), "turn without content"),
+        ({"prompt": "Q", "completion": [assistant(None)]}, "turn without content"),
         (chat(user("Q", tool_calls=[call()])), "misplaced field"),
         (chat(user("Q"), assistant("A", weight=0.5)), "weight is not 0 or 1"),
         (chat(system("S"), user("Q"), assistant("A"), system="T"), "two system prompts"),
