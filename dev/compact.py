@@ -60,7 +60,7 @@ def moments_of(model: Any, rows: list[Row]) -> tuple[Tensors, Tensors]:
     model.requires_grad_(False).enable_input_require_grads()
     for row in rows:
         ids = torch.tensor([row["input_ids"]])
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
     for hook in hooks:
         hook.remove()

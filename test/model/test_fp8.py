@@ -1,6 +1,7 @@
 """--fp8, which the CPU back end rounds as a GPU does."""
 
 import math
+import shutil
 import statistics
 from dataclasses import replace
 
@@ -111,15 +112,16 @@ def test_zero_rows_zero_matrices_and_an_outlier_stay_finite(cpu_bf16, model_copy
     assert all(value is not None and 0 < value < math.inf for value in run.series("loss") + run.series("grad_norm"))
 
 
-@pytest.mark.parametrize(("before", "after"), [(["--fp8"], []), ([], ["--fp8"]), (["--fp8"], ["--fp8"])])
-def test_a_run_resumes_with_or_without_the_flag(cpu_bf16, before, after):
+@pytest.mark.parametrize(("before", "after"), [("true", "false"), ("false", "true"), ("true", "true")])
+def test_a_run_resumes_with_or_without_the_flag(cpu_bf16, tmp_path, before, after):
     flags = ("--steps", 3, "--batch", 3, "--lr", 1e-3, "--save-every", 2)
-    whole = cpu_bf16.train(*flags, *before)
+    whole = cpu_bf16.train(*flags, f"--fp8={before}")
     losses, weights = whole.series("loss"), read_tensors(whole.out / "model")
-    resumed = cpu_bf16.train(*flags, *after, "--resume", out=whole.out)
+    shutil.copytree(whole.out / "checkpoints/step_00000002", tmp_path / "checkpoints/step_00000002")
+    resumed = cpu_bf16.train(*flags, f"--fp8={after}", "--resume", out=tmp_path)
     assert resumed.series("resumed_from") == [2]
-    assert resumed.series("loss") == pytest.approx(losses, rel=0.02)
-    assert (resumed.series("loss") == losses) == (before == after)
+    assert resumed.series("loss") == pytest.approx(losses[2:], rel=0.02)
+    assert (resumed.series("loss") == losses[2:]) == (before == after)
     if before == after:
         assert_tensors_close(read_tensors(resumed.out / "model"), weights, 0)
 
