@@ -144,3 +144,17 @@ def test_the_export_streams(cpu_bf16, tiny_model, tmp_path):
         peaks.append(peak_mib(cpu_bf16.command("--export-from", checkpoint(out, 1), model=model, out=out)))
         shutil.rmtree(out)
     assert peaks[1] - peaks[0] < 40
+
+
+@pytest.mark.parametrize("dtype", ["BF16", "F16"])
+def test_ranks_merge_a_matrix_of_several_blocks(cpu, tiny_model, dtype):
+    """A block is 2^21 elements, which is no whole number of rows of 96."""
+    model = tiny_model(PRESETS["qwen3"], layers=1, ffn=25000, dtype=dtype)
+    flags = ("--lora-rank", 3, "--lora-modules", "up_proj", "--steps", 1, "--lr", 0.1)
+    out, name = cpu.train(*flags, model=model, ranks=2).out, "model.layers.0.mlp.up_proj"
+    factors = flat_tensors(out / "adapter/adapter_model.safetensors")
+    a, b = (factors[f"base_model.model.{name}.lora_{letter}.weight"] for letter in "AB")
+    change = 2 * (b.reshape(-1, 3) @ a.reshape(3, -1)).ravel()
+    source, merged = (flat_tensors(folder / "model.safetensors")[f"{name}.weight"] for folder in (model, out / "model"))
+    assert np.median(abs(change)) > 2**-6 * np.median(abs(source))
+    np.testing.assert_allclose(merged, source + change, rtol=2**-8, atol=1e-7)
