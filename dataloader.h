@@ -18,10 +18,10 @@
 #include "lib/formats/dataset.h"
 
 typedef struct {
-    int capacity;  // tokens in a pack
-    int batch;     // packs in a step
-    int epochs;
-    int steps;  // negative: as many as `epochs` have
+    int capacity;   // tokens in a pack
+    int batch;      // packs in a step
+    double epochs;  // a last, partial one takes that share of its steps, rounded up
+    int steps;      // negative: as many as `epochs` have
     Batching batching;
     uint32_t seed;
 } LoaderOptions;
@@ -206,9 +206,14 @@ static inline void add_epoch(DataLoader *loader) {
     loader->first_step[epoch] = loader->n_steps;
 
     int n_steps = (int)CEIL_DIV((int64_t)loader->n_packs, batch);
-    if (loader->options.steps >= 0) n_steps = MIN(n_steps, loader->options.steps - loader->n_steps);
+    const double epochs_left = loader->options.epochs - epoch;
+    if (loader->options.steps >= 0) {
+        n_steps = MIN(n_steps, loader->options.steps - loader->n_steps);
+    } else if (epochs_left < 1) {
+        n_steps = round_up_share(epochs_left, n_steps);
+    }
     if (n_steps > INT_MAX - loader->n_steps) {
-        fail_input("--epochs %d makes more than %s steps.", loader->options.epochs, with_commas(INT_MAX).text);
+        fail_input("--epochs %g makes more than %s steps.", loader->options.epochs, with_commas(INT_MAX).text);
     }
     loader->n_steps += n_steps;
     for (int pack = 0; pack < loader->n_packs; pack++) {
@@ -233,7 +238,7 @@ static inline void check_run_is_not_endless(const DataLoader *loader) {
 // `data` must outlive the loader. Without examples there are no steps.
 static inline DataLoader dataloader_create(const Dataset *data, LoaderOptions options) {
     check_examples_fit(data, options.capacity);
-    if (data->n_examples == 0 || (options.steps < 0 && options.epochs < 1)) options.steps = 0;
+    if (data->n_examples == 0 || (options.steps < 0 && options.epochs <= 0)) options.steps = 0;
     DataLoader loader;
     memset(&loader, 0, sizeof loader);
     loader.data = data;

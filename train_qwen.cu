@@ -50,7 +50,10 @@
 #include "lib/report/health.h"
 #include "lib/report/profile_table.h"
 #include "lib/run/bench.h"
+#include "lib/run/best.h"
 #include "lib/run/disk_space.h"
+#include "lib/run/eval_only.h"
+#include "lib/run/freeze.h"
 #include "lib/run/plan.h"
 #include "lib/run/run.h"
 #include "lib/run/run_data.h"
@@ -118,6 +121,7 @@ typedef struct {
     int *tokens, *rows_by_token, *row_of_target, *head_targets, *target_of_row;
     int head_rows;
     float *log_p, *target_weights;  // (head_rows) of each target, and what it counts for in the loss
+    float *hits;                    // (head_rows) 1 where the target was the model's first choice
 } DevicePack;
 
 typedef struct {
@@ -126,12 +130,13 @@ typedef struct {
     Weights weights;
     Layer layers[MAX_LAYERS];
     int embedding, final_norm, head;  // in the table of parameters; a tied head is the embedding
+    int lowest_trained;               // the layer where the backward pass ends; n_layers if it ends at the head
 
     Arena arena;  // all device memory
     Common common;
     ActivationTable common_memory;
-    float *rope;        // (T, rotary size) cosines and sines, by position
-    double *log_p_sum;  // over this rank's packs
+    float *rope;                  // (T, rotary size) cosines and sines, by position
+    double *log_p_sum, *hit_sum;  // over this rank's packs
     Pack host_pack;
     DevicePack pack;
 } Model;
@@ -189,6 +194,7 @@ static void declare_layer(Model *model, int l) {
         Role role = rows[i].role;
         int p = table_add_parameter(table, prefix, rows[i].name, rows[i].storage, rows[i].shape);
         if (layer->count[role]++ == 0) layer->first[role] = p;
+        table->parameters[p].stack = layer->first[role];
         table->parameters[p].is_adaptable = role < N_PRODUCTS;
         // The gates are too sensitive for 8 bits, and their product is too small to gain from it.
         if (model->format != FORMAT_FLOATX && role < N_PRODUCTS && role != BA) {
@@ -218,6 +224,18 @@ static void model_declare(Model *model, Config config, const Options *options) {
         table_add_unit(table, "the head", 0);
         model->head = table_add_parameter(table, "", "lm_head.weight", STORED_IN_UNIT, vocabulary_shape);
     }
+}
+
+// No gradient is needed below the lowest thing that trains.
+static void model_choose_trained(Model *model, const Options *options) {
+    bool *frozen = freeze_choose(options, &model->weights.table);
+    weights_choose_trained(&model->weights, frozen, &options->lora, options->seed);
+    free(frozen);
+    if (options->eval_only) weights_freeze_all(&model->weights);
+    int first = 0, l = 0;
+    while (first < model->final_norm && !weights_train(&model->weights, first)) first++;
+    while (l < model->config.n_layers && model->layers[l].first[DOWN] < first) l++;  // DOWN is a layer's last
+    model->lowest_trained = l;
 }
 
 static int unit_of(const Model *model, int parameter) { return model->weights.table.parameters[parameter].unit; }
@@ -351,6 +369,7 @@ static void lay_out_layer(Model *model, Layer *layer, const Sizing *sizing, Keep
 
     // A layer's gradient is written only after its backward pass. Until then, that memory can hold the layer's input.
     floatX **idle = fsdp_idle_gradient(&model->weights.of_model, layer->unit, (size_t)sizing->rows * c->channels);
+    if (keep == KEEP_NOTHING) idle = &model->common.d_residual.plain;  // which the forward pass leaves alone
     const TensorRow residuals[] = {
         {&a->input, c->channels, idle ? 0 : IN_LAYER, 0, 0, KEEP_INPUT},
         {&a->middle, c->channels, keep < KEEP_MIXER ? 0 : IN_LAYER, 0, 0, KEEP_MIXER},
@@ -390,9 +409,11 @@ static void lay_out_model(void *context, Arena *arena, const Sizing *sizing) {
     for (int i = 0; i < COUNT_OF(indices); i++) *indices[i] = arena_take_ints(arena, PART_SMALL, T);
     pack->log_p = arena_take_floats(arena, PART_SMALL, T);
     pack->target_weights = arena_take_floats(arena, PART_SMALL, T);
+    pack->hits = arena_take_floats(arena, PART_SMALL, T);
     pack->layout_memory = arena_take(arena, PART_SMALL, pack_layout_bytes(sizing->rows, sizing->tiles));
     model->rope = arena_take_floats(arena, PART_SMALL, T * model->config.attention.rotary_size);
     model->log_p_sum = (double *)arena_take(arena, PART_SMALL, sizeof(double));
+    model->hit_sum = (double *)arena_take(arena, PART_SMALL, sizeof(double));
     backend_set_workspace(arena_take(arena, PART_SMALL, WORKSPACE_BYTES));
 }
 
@@ -730,13 +751,14 @@ static Tensor head_logits(Model *model, const Head *head, Tensor *chunk) {
     return logits;
 }
 
-// Fills pack.log_p.
+// Fills pack.log_p and pack.hits.
 static void head_forward(Model *model) {
     const DevicePack *pack = &model->pack;
     Head head = head_begin(model, PASS_EVALUATE);
     for (int first = 0; first < pack->head_rows; first += HEAD_CHUNK_ROWS) {
         Tensor chunk = chunk_of(model, &model->common.selected, first), logits = head_logits(model, &head, &chunk);
         cross_entropy(pack->log_p + first, logits.plain, pack->head_targets + first, NULL, logits.rows, logits.columns);
+        mark_hits(pack->hits + first, logits.plain, pack->head_targets + first, logits.rows, logits.columns);
     }
     unit_release(&model->weights, &head.unit);
 }
@@ -815,29 +837,31 @@ static void lookup_backward(Model *model) {
 
 // From the head down. The last layer's weights are still in their slot from the forward pass.
 static void layers_backward(Model *model) {
-    for (int l = model->config.n_layers - 1; l >= 0; l--) {
+    for (int l = model->config.n_layers - 1; l >= model->lowest_trained; l--) {
         Layer *layer = &model->layers[l];
         Unit unit = unit_acquire(&model->weights, layer->unit, true);
         Block b = block_of(model, layer, &unit);
-        layer_backward(&b, l > 0 ? layer[-1].unit : layer->unit);
+        layer_backward(&b, l > model->lowest_trained ? layer[-1].unit : layer->unit);
         unit_release(&model->weights, &unit);
     }
     if (model->weights.table.parameters[model->embedding].trains) lookup_backward(model);
 }
 
 // What the maths needs for the loaded pack, without padding, recomputation or adapters: the numerator of MFU. A weight
-// meets each row three times: forward, for d_x and for dW.
+// meets each row three times: forward, for d_x and, if it trains, for dW.
 static double pack_flops(const Model *model) {
     const Config *c = &model->config;
     const Pack *pack = &model->host_pack;
-    double with_weights = (double)pack->n_supervised * c->vocabulary * c->channels, mixing = 0;
+    const UnitElements head = unit_elements(&model->weights, unit_of(model, model->head));
+    double products = pack->n_supervised * (2 * head.all + head.trained);
     for (int l = 0; l < c->n_layers; l++) {
-        with_weights += (double)pack->n_tokens * (double)model->weights.table.units[model->layers[l].unit].elements;
-        mixing += c->is_attention[l] ? 2.0 * model->pack.layout.causal_pairs * attention_out_width(c->attention)
-                                     : 3.0 * pack->n_tokens * delta_value_width(c->delta) * c->delta.head_size;
+        const UnitElements layer = unit_elements(&model->weights, model->layers[l].unit);
+        double mixing = c->is_attention[l] ? 2.0 * model->pack.layout.causal_pairs * attention_out_width(c->attention)
+                                           : 3.0 * pack->n_tokens * delta_value_width(c->delta) * c->delta.head_size;
+        products += pack->n_tokens * layer.all + mixing;
+        if (l >= model->lowest_trained) products += pack->n_tokens * (layer.all + layer.trained) + 2 * mixing;
     }
-    const int meetings = weights_are_frozen(&model->weights) ? 2 : 3;
-    return 2 * (meetings * with_weights + 3 * mixing);  // a multiplication and an addition
+    return 2 * products;  // a multiplication and an addition
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -902,24 +926,29 @@ static StepReport compute_gradient(Model *model, DataLoader *loader, int step, i
     return report;
 }
 
-// The mean loss over every target from `first_step` on, if the loader's steps have one pack a rank.
-static double evaluate(Model *model, DataLoader *loader, int first_step) {
+// The mean loss over every target from `first_step` on, and the share of them that the model would have chosen. The
+// loader's steps must have one pack a rank.
+static Score evaluate(Model *model, DataLoader *loader, int first_step) {
     wall_time_goes_to(TIME_EVALUATING);
     watch_activity("validation");
     progress_begin("evaluating", loader->n_steps);
-    double targets = 0;
+    double targets = 0, hits = 0;
     loss_begin(model);
+    device_zero(model->hit_sum, sizeof(double), STREAM_COMPUTE);
     for (int step = first_step; step < loader->n_steps; step++) {
         targets += (double)dataloader_step(loader, step).supervised;
         dataloader_fill(&model->host_pack, loader, step, this_rank());
         layers_forward(model, PASS_EVALUATE);
         head_forward(model);
         loss_add_pack(model);
+        add_up(model->hit_sum, model->pack.hits, model->pack.head_rows);
         progress_add(1);
     }
-    double loss = mean_loss(model, fmax(targets, 1));
+    device_download(&hits, model->hit_sum, sizeof hits);
+    fsdp_sum(model->weights.trained, &hits, 1);
+    Score score = {mean_loss(model, fmax(targets, 1)), hits / fmax(targets, 1), 0};
     progress_end();
-    return loss;
+    return score;
 }
 
 // Greedy answers to the sampler's prompts, a token a pass. Only each prompt's last row needs logits: one chunk.
@@ -954,11 +983,12 @@ static Plan plan_model(Model *model, const Options *options, const Device *devic
     say("model: %s, %d layers of %d channels, %s parameters", c->model_type, c->n_layers, c->channels,
         with_commas(model->weights.table.total_elements).text);
     if (!options->plan) config_check_kernels(c);
-    weights_choose_trained(&model->weights, &options->lora, options->seed);
+    model_choose_trained(model, options);
     Sizing needs;
     memset(&needs, 0, sizeof needs);
     needs.rows = data->max_rows, needs.tiles = data->max_tiles;
-    needs.batch = options->batch, needs.n_layers = c->n_layers;
+    needs.batch = options->batch;
+    needs.first_layer = model->lowest_trained, needs.n_layers = c->n_layers - model->lowest_trained;
     Rehearsal rehearsal = {lay_out_model, model};
     Plan plan = plan_memory(options, device, needs, rehearsal);
     plan_print(&plan, options->plan);
@@ -1008,18 +1038,19 @@ static void fine_tune(Model *model, Options *options, const Device *device, RunD
 
     double last_loss = 0;
     for (int step = first_step;; step++) {
-        bool validates = step == n_steps || (step > 0 && options->eval_every > 0 && step % options->eval_every == 0);
-        if (validates && data->validation.n_steps > 0) {
-            last_loss = evaluate(model, &data->validation, 0);
-            metrics_validation(&run.metrics, step, last_loss);
-        } else if (step == n_steps && step > 0) {
-            last_loss = evaluate(model, &data->train, step - 1);  // no later step would show a ruinous last update
+        bool is_last = step == n_steps;
+        if (evaluation_is_due(&run)) {
+            Score score = evaluate(model, &data->validation, 0);
+            last_loss = score.loss;
+            if (!best_take_evaluation(&run, score)) is_last = true;  // --patience has run out
+        } else if (is_last && step > 0) {
+            last_loss = evaluate(model, &data->train, step - 1).loss;  // no later step would show a ruinous update
         }
-        if (sampler_is_due(&data->sampler, step, n_steps)) {
+        if (sampler_is_due(&data->sampler, step, is_last ? step : n_steps)) {
             sample(model, &data->sampler);
             sampler_report(&data->sampler, &run.metrics, step);
         }
-        if (step == n_steps) break;
+        if (is_last) break;
         bool profiled = options->profile && step == MIN(first_step + 1, n_steps - 1);  // the first one warms up
         if (profiled) profile_start();
         train_step(model, &run, &outputs, &data->train, step == first_step);
@@ -1030,12 +1061,38 @@ static void fine_tune(Model *model, Options *options, const Device *device, RunD
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
-// Instead of training: --export-from, --plan, --bench and --self-check
+// Instead of training: --eval-only, --export-from, --plan, --bench and --self-check
+
+// Nothing trains, so there is no gradient, no optimizer state and no kept activation.
+static void evaluate_only(Model *model, Options *options, const Device *device, RunData *data) {
+    run_data_open(data, options, model->config.vocabulary);
+    ModelFiles source = model_files_open(options->model, &model->weights.table);
+    PeftFiles peft = open_adapter(model, options);
+    run_data_lay_out(data, options, 0);
+    run_data_print(data);
+    Plan plan = plan_model(model, options, device, data);
+    eval_only_check(options);
+    model_allocate(model, &plan);
+    watch_expect_disk_waits();
+    state_load(&model->weights.of_model.state, ARRAY_WEIGHT, model_files_as_source(&source), LOAD_ALL);
+    if (options->lora_from)
+        state_load(&model->weights.of_adapters.state, ARRAY_WEIGHT, peft_as_source(&peft), LOAD_ALL);
+    ranks_barrier();
+
+    Metrics metrics = eval_only_start(options);
+    Score score = evaluate(model, &data->validation, 0);
+    metrics_validation(&metrics, 0, score.loss, score.accuracy);
+    if (sampler_is_due(&data->sampler, 0, 0)) {
+        sample(model, &data->sampler);
+        sampler_report(&data->sampler, &metrics, 0);
+    }
+    eval_only_finish(score, &data->validation_set);
+}
 
 static void export_checkpoint(Model *model, Options *options) {
     ModelFiles source = model_files_open(options->model, &model->weights.table);
     Checkpoint checkpoint = open_checkpoint_to_export(options, &source);
-    weights_choose_trained(&model->weights, &options->lora, options->seed);
+    model_choose_trained(model, options);
     Outputs outputs = {options, &source, &model->weights.adapters};
     export_opened_checkpoint(&checkpoint, &outputs);
 }
@@ -1112,7 +1169,7 @@ static void self_check(Model *model, Options *options, RunData *data) {
     Profile profile = profile_stop();
 
     model_declare(&alone, model->config, options);
-    weights_choose_trained(&alone.weights, &options->lora, options->seed);
+    model_choose_trained(&alone, options);
     Rehearsal rehearsal = {lay_out_model, &alone};
     Plan plan_alone = plan_for_one_rank(&plan, rehearsal);
     fill_with_random_weights(&alone, &plan_alone, options->seed);
@@ -1133,7 +1190,10 @@ static void do_as_asked(Model *model, Options *options, RunData *data) {
         export_checkpoint(model, options);
     } else {
         Device device = device_start(options);
-        (options->plan ? print_plan : options->bench ? bench : fine_tune)(model, options, &device, data);
+        (options->plan        ? print_plan
+         : options->bench     ? bench
+         : options->eval_only ? evaluate_only
+                              : fine_tune)(model, options, &device, data);
     }
 }
 

@@ -94,7 +94,10 @@ def tensor_bytes(folder: Path) -> dict[str, bytes]:
 
 def results_of(run: trainer.Run) -> dict[str, object]:
     """A checkpoint's pieces, TENSOR/ARRAY/FIRST, are joined, so it does not matter where the ranks' shares end."""
-    results: dict[str, object] = {key: run.series(key) for key in METRICS}
+    results: dict[str, object] = {
+        key: [line[key] for line in run.metrics if key in line and line["step"] > 0]  # older commits have no step 0
+        for key in METRICS
+    }
     pieces = tensor_bytes(run.out / f"checkpoints/step_{STEPS:08}")
     arrays: dict[str, bytes] = {}
     for name in sorted(pieces, key=lambda name: int(name.rpartition("/")[2])):

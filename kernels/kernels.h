@@ -72,6 +72,9 @@ void embedding_backward(floatX *d_table, const floatX *d_out, const int *tokens,
 // without a target. Any vocabulary size.
 void cross_entropy(float *log_p, floatX *logits, const int *targets, const float *weights, int rows, int vocabulary);
 
+// hits[i] = 1 if targets[i] is the first of the largest of logits[i], else 0. A row with a NaN or no target gets 0.
+void mark_hits(float *hits, const floatX *logits, const int *targets, int rows, int vocabulary);
+
 // *total += x[0] + ... + x[n - 1], in double.
 void add_up(double *total, const float *x, int n);
 
@@ -129,7 +132,7 @@ typedef struct {
     float *beta, *g;               // (T, value_heads), written by the forward op
     const float *d_b, *d_g;        // likewise; d_b is the gradient of beta's logit already
     floatX *d_ba;                  // written by the backward op
-    float *d_a_log, *d_dt_bias;    // +=, unless both are NULL
+    float *d_a_log, *d_dt_bias;    // +=, each unless it is NULL
 } DeltaGates;
 
 // c[t, i] = silu(sum_j weight[i, j] qkvz[t - 3 + j, i]), with zeros before the example's first row. qkv is c, with

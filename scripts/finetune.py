@@ -22,7 +22,7 @@ from chatdata.download import NOT_NEEDED
 from chatdata.errors import InputError, RunError, exit_status, printable
 from chatdata.folders import SUFFIXES, suffix_of
 from chatdata.hub import snapshot
-from run_log import read_flags
+from run_log import Record
 from trackers import TRACKERS
 
 SCRIPTS = Path(__file__).resolve().parent
@@ -33,9 +33,9 @@ HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 TOKENIZER_FILES = ["config.json", "tokenizer*.json", "special_tokens_map.json", "chat_template.*"]
 # Flags of tokenize.sh that name files, whose contents count instead, or that leave the shards as they are.
 NOT_IN_KEY = {"files", "val", "dataset", "model", "template", "out", "show", "dump", "workers"}
-NEED_NO_WEIGHTS = {"--plan", "--bench", "--show-pack"}
-NEED_ONE_PROCESS = {"--world", "--export-from"}
-TAKE_NO_STEPS_OF_DATA = {"--bench", "--export-from", "--self-check", "--eval-only"}
+NEED_NO_WEIGHTS = {"plan", "bench", "show-pack"}
+NEED_ONE_PROCESS = {"world", "export-from"}
+TAKE_NO_STEPS_OF_DATA = {"bench", "export-from", "self-check", "eval-only"}
 
 # Open MPI 4 and 5 may run as root, as in a container, and neither count nor pin cores. The user's own values win.
 MPI_SETTINGS = {
@@ -98,17 +98,6 @@ def split_flags(words: list[str]) -> tuple[list[str], list[str]]:
     return for_tokenizer, for_trainer
 
 
-def read_trainer_flags(words: list[str]) -> argparse.Namespace:
-    """The few that matter here. The trainer has checked them."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in ("--tokens", "--batch", "--world"):
-        parser.add_argument(name, type=lambda text: int(float(text)))
-    for name in ("--resume", "--overwrite"):
-        parser.add_argument(name, action="store_true")
-    parser.add_argument("--out", type=Path, default=Path("out"))
-    return parser.parse_known_args(words)[0]
-
-
 # ----------------------------------------------------------------------------------------------------------------------
 # The trainer
 
@@ -126,12 +115,17 @@ def build() -> Path:
     return program.resolve()
 
 
-def check_flags(program: str, flags: list[str]) -> str:
-    """Shows a mistyped flag before a long download. Returns the trainer's --version."""
-    finished = subprocess.run([program, *flags, "--version"], capture_output=True, text=True, errors="replace")
+def ask(program: str, *flags: str) -> str:
+    finished = subprocess.run([program, *flags], capture_output=True, text=True, errors="replace")
     if finished.returncode != 0:
         raise (InputError if finished.returncode == 2 else RunError)(finished.stderr.strip())
     return finished.stdout
+
+
+def read_trainer_flags(program: str, words: list[str]) -> Record:
+    """Those that are given and not off, here or in --config's file. So a mistake shows before a long download."""
+    given = json.loads(ask(program, *words, "--print-config").splitlines()[-1])
+    return {name: value for name, value in given.items() if value is not False}
 
 
 def count_gpus() -> int:
@@ -163,22 +157,19 @@ def count_ranks(launcher: list[str]) -> int:
     return int(os.environ.get("SLURM_NTASKS") or count_gpus() or 1) if launcher else 1
 
 
-def step_flags(shards: Path, ranks: int, given: argparse.Namespace) -> list[str]:
+def goes_on_with_a_run(out: Path, given: Record) -> bool:
+    has_checkpoint = any(out.glob("checkpoints/*/checkpoint.json"))
+    return "resume" in given and (has_checkpoint or ((out / "run.json").exists() and "overwrite" not in given))
+
+
+def step_flags(shards: Path, ranks: int, given: Record) -> list[str]:
     """--tokens and --batch, where the user has not named them and the trainer's defaults will not do."""
-    if given.resume and any(given.out.glob("checkpoints/*/checkpoint.json")):
-        return []  # the trainer takes the checkpoint's
-    if given.resume and not given.overwrite and (given.out / "run.json").exists():
-        size = {name: value for name, value in read_flags(given.out).items() if name in ("tokens", "batch")}
-        reason = f"As in the run that {given.out} holds"
-    elif chosen := step_size.for_shards(shards, ranks, given.tokens, given.batch):
-        size = chosen._asdict()
-        reason = f"The data is small. For up to about {step_size.WANTED_STEPS} steps an epoch"
-    else:
+    size = step_size.for_shards(shards, ranks, given.get("tokens"), given.get("batch"))
+    if not size:
         return []
-    flags = [word for name in size if not getattr(given, name) for word in (f"--{name}", str(size[name]))]
-    if flags:
-        idle = f" (of {ranks} ranks, {ranks - size['batch']} will have no pack)" if size["batch"] < ranks else ""
-        heading(f"{reason}: {' '.join(flags)}{idle}")
+    flags = [word for name, value in size._asdict().items() if name not in given for word in (f"--{name}", str(value))]
+    idle = f" (of {ranks} ranks, {ranks - size.batch} will have no pack)" if size.batch < ranks else ""
+    heading(f"The data is small. For up to about {step_size.WANTED_STEPS} steps an epoch: {' '.join(flags)}{idle}")
     return flags
 
 
@@ -252,11 +243,13 @@ def prepare_shards(model: Path, data: list[str], tokenizer_flags: list[str], par
 def finetune(arguments: list[str]) -> None:
     flags, others = make_parser().parse_known_args(arguments)
     for_tokenizer, for_trainer = split_flags(others)
-    names = set(map(flag_name, for_trainer))
     program = flags.trainer or str(build())
-    launcher = choose_launcher(flags, check_flags(program, for_trainer), names)
-    given = read_trainer_flags(for_trainer)
-    tracking = [str(SCRIPTS / "track.sh"), flags.track, str(given.out.absolute())] if flags.track else []
+    given = read_trainer_flags(program, for_trainer)
+    names, out = set(given), Path(given.get("out", "out"))
+    launcher = choose_launcher(flags, ask(program, "--version"), names)
+    if flags.track and "eval-only" in names and "out" not in names:
+        raise InputError("--track follows the files in --out, and --eval-only writes none unless that is given")
+    tracking = [str(SCRIPTS / "track.sh"), flags.track, str(out.absolute())] if flags.track else []
     # This installs the tracker's client, if need be.
     if tracking and (status := children.run([*tracking[:2], "--help"], stdout=subprocess.DEVNULL)):
         sys.exit(status if status > 0 else 1)
@@ -265,12 +258,14 @@ def finetune(arguments: list[str]) -> None:
     model = fetch_model(flags.model, flags.model_revision, weights=False)
     shards = Path(flags.data[0])
     if not any(shards.glob("train_*.bin")):
-        must_fit = ["--max-tokens", str(given.tokens)] if given.tokens else []
+        must_fit = ["--max-tokens", str(given["tokens"])] if "tokens" in given else []
         shards = prepare_shards(model, flags.data, must_fit + for_tokenizer, flags.shards)
     elif for_tokenizer or len(flags.data) > 1:
         raise InputError(f"{shards} is tokenized already, and takes no {(for_tokenizer or flags.data[1:])[0]}")
-    if not names & TAKE_NO_STEPS_OF_DATA:
-        for_trainer += step_flags(shards, given.world or count_ranks(launcher), given)
+    if (needs_validation := names & {"keep-best", "patience"}) and not any(shards.glob("val_*.bin")):
+        raise InputError(f"--{min(needs_validation)} needs validation data. Pass --val FILE or --val-share 0.05.")
+    if not names & TAKE_NO_STEPS_OF_DATA and not goes_on_with_a_run(out, given):  # which keeps its own
+        for_trainer += step_flags(shards, given.get("world") or count_ranks(launcher), given)
     if not names & NEED_NO_WEIGHTS:
         model = fetch_model(flags.model, flags.model_revision, weights=True)
 
@@ -278,7 +273,7 @@ def finetune(arguments: list[str]) -> None:
     heading(shlex.join(command))
     env = MPI_SETTINGS | dict(os.environ)
     if tracking:
-        sys.exit(children.run_tracked(command, env, tracking, given.out / "metrics.jsonl"))
+        sys.exit(children.run_tracked(command, env, tracking, out / "metrics.jsonl"))
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the launcher would inherit that
     os.execvpe(command[0], command, env)  # so signals reach the launcher itself
 

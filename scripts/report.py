@@ -27,6 +27,7 @@ Series = dict[int, float]  # by step
 STEP_PANELS = {
     "loss": "loss",
     "val_loss": "validation loss",
+    "val_accuracy": "validation token accuracy",
     "grad_norm": "gradient norm, before clipping",
     "lr": "learning rate",
     "tokens_per_second": "tokens a second, all ranks",

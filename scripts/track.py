@@ -105,7 +105,9 @@ class Follower:
         self.tracker: Tracker | None = None
 
     def has_finished(self) -> bool:
-        return any("finished" in record for record in self.metrics.records[-1:])
+        """--eval-only exports nothing, and so has no last record."""
+        last = self.metrics.records[-1:]
+        return any("finished" in record or read_flags(self.out).get("eval-only") for record in last)
 
     def unsent_points(self, tracker: Tracker) -> list[Point]:
         """A resumed run makes the steps after its checkpoint again. The tracker keeps those that it got first."""

@@ -76,6 +76,7 @@ def assert_tensors_close(found, expected, limit):
 def assert_one_message(finished, status, *patterns):
     """The run ended with `status` and one line of its own on stderr, in which each regular expression is found."""
     own_text = re.sub(r"(?ms)^-{70,}\n.*?^-{70,}\n|^\[\S+:\d+\][^\n]*\n", "", finished.stderr)  # less mpirun's
+    own_text = re.sub(r"warning: this run has only \d+ steps.*\n", "", own_text)  # an epoch of ROWS is that short
     assert finished.status == status, str(finished)
     assert len(own_text.splitlines()) == 1, str(finished)
     for pattern in patterns:

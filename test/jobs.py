@@ -30,7 +30,7 @@ def running(command, out, env=None, steps=1):
 
         def is_under_way():
             assert process.poll() is None, str(job.finish())
-            return metrics.exists() and metrics.read_text().count("\n") >= steps
+            return metrics.exists() and metrics.read_text().count('"loss"') >= steps
 
         wait_until(is_under_way, "the run to start")
         yield job

@@ -53,8 +53,34 @@ static void check_long_chunk() {
     time_gpu("loss only", [&] { run(log_p, logits, 4096, false); });
 }
 
+// Each row has zeros, a 1 at its target, and perhaps one rival.
+static void check_hits(int vocabulary) {
+    const int last = vocabulary - 1, middle = vocabulary / 2;
+    const struct {
+        int target, rival;
+        float value, hit;
+    } rows[] = {{0, last, 0.5f, 1}, {last, 0, 0.5f, 1},     {0, last, 2, 0}, {last, 0, 2, 0}, {middle, last, 1, 1},
+                {middle, 0, 1, 0},  {middle, last, NAN, 0}, {0, 0, NAN, 0},  {-1, 0, 0, 0}};
+    std::vector<floatX> values((size_t)COUNT_OF(rows) * vocabulary, to_floatX(0));
+    std::vector<int> targets;
+    std::vector<float> expected;
+    for (const auto &row : rows) {
+        floatX *logits = &values[targets.size() * vocabulary];
+        if (row.target >= 0) logits[row.target] = to_floatX(1);
+        logits[row.rival] = to_floatX(row.value);
+        targets.push_back(row.target), expected.push_back(row.hit);
+    }
+    auto logits = from_values("logits", COUNT_OF(rows), vocabulary, values);
+    auto target_array = from_values("targets", 1, COUNT_OF(rows), targets);
+    auto hits = poisoned<float>("hits", 1, COUNT_OF(rows));
+    run_both([&] { OP(mark_hits)(hits, logits, target_array, COUNT_OF(rows), vocabulary); });
+    expect_twin_bits(hits);
+    expect(hits.read() == expected, "the wrong rows are hits");
+}
+
 CASES {
     for (int vocabulary : {5, 1001, 49152, 150001, QWEN_VOCABULARY}) {
+        add_case(SMALL, text("mark_hits 9 x %d", vocabulary), [=] { check_hits(vocabulary); });
         add_case(SMALL, text("cross_entropy 7 x %d", vocabulary), [=] { check_cross_entropy(7, vocabulary); });
     }
     add_case(LARGE, "cross_entropy 9000 x 248320", check_long_chunk);

@@ -38,6 +38,22 @@ void cross_entropy(float *log_p, floatX *logits, const int *targets, const float
     }
 }
 
+void mark_hits(float *hits, const floatX *logits, const int *targets, int rows, int vocabulary) {
+    CPU_OP("mark_hits");
+    READS(logits, (size_t)rows * vocabulary);
+    WRITES(hits, rows);
+#pragma omp parallel for
+    for (int t = 0; t < rows; t++) {
+        const floatX *row = logits + (size_t)t * vocabulary;
+        const int target = targets[t];
+        bool is_hit = target >= 0;
+        for (int v = 0; is_hit && v < vocabulary; v++) {
+            is_hit = v < target ? to_float(row[v]) < to_float(row[target]) : to_float(row[v]) <= to_float(row[target]);
+        }
+        hits[t] = is_hit;
+    }
+}
+
 void add_up(double *total, const float *x, int n) {
     CPU_OP("add_up");
     READS(x, n);

@@ -40,8 +40,7 @@ static inline void gates_backward(const DeltaGates *gates, int rows, int heads) 
             a_log_sum += d_softplus * softplus(x);
             dt_bias_sum += d_softplus * sigmoid(x);
         }
-        if (!gates->d_a_log) continue;
-        gates->d_a_log[h] += (float)a_log_sum;
-        gates->d_dt_bias[h] += (float)dt_bias_sum;
+        if (gates->d_a_log) gates->d_a_log[h] += (float)a_log_sum;
+        if (gates->d_dt_bias) gates->d_dt_bias[h] += (float)dt_bias_sum;
     }
 }

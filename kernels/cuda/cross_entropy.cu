@@ -121,3 +121,26 @@ void cross_entropy(float *log_p, floatX *logits, const int *targets, const float
     launch(vocabulary % VECTOR == 0 ? cross_entropy_kernel<true> : cross_entropy_kernel<false>, rows, THREADS,
            kept_columns * sizeof(bf16), log_p, logits, targets, weights, vocabulary, kept_columns);
 }
+
+// One block a row. Only evaluations run it, so it is plain.
+static __global__ void __launch_bounds__(THREADS)
+    mark_hits_kernel(float *hits, const bf16 *logits, const int *targets, int vocabulary) {
+    const bf16 *row = logits + (size_t)blockIdx.x * vocabulary;
+    const int target = targets[blockIdx.x];
+    bool is_hit = target >= 0;
+    if (is_hit) {
+        const float own = to_float(row[target]);
+#pragma unroll 4
+        for (int column = threadIdx.x; column < vocabulary; column += THREADS) {
+            const float other = to_float(row[column]);
+            is_hit &= column < target ? other < own : other <= own;
+        }
+    }
+    is_hit = __syncthreads_and(is_hit);
+    if (threadIdx.x == 0) hits[blockIdx.x] = is_hit;
+}
+
+void mark_hits(float *hits, const floatX *logits, const int *targets, int rows, int vocabulary) {
+    OpScope scope("mark_hits", 0, (double)rows * vocabulary * sizeof(bf16));
+    if (rows > 0) launch(mark_hits_kernel, rows, THREADS, 0, hits, logits, targets, vocabulary);
+}

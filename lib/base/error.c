@@ -1,5 +1,6 @@
 #include "lib/base/error.h"
 
+#include <math.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdint.h>
@@ -115,6 +116,8 @@ char *format_text(const char *format, ...) {
     if (length < 0) fail_run("out of host memory");
     return text;
 }
+
+int round_up_share(double share, int count) { return (int)ceil(share * count * (1 - 1e-12)); }
 
 NumberText with_commas(unsigned long long number) {
     char digits[24];

@@ -34,6 +34,9 @@ void spell_out_controls(char *out, size_t out_bytes, const char *text, bool keep
 void *reallocate(void *memory, size_t count, size_t size);  // never NULL; the new part is not zeroed
 char *format_text(const char *format, ...) PRINTF_LIKE(1);  // to be freed
 
+// ceil(share * count), for a share that was typed in decimal: 0.07 of 100 is 7, and not a hair more.
+int round_up_share(double share, int count);
+
 // 41203712 as "41,203,712", valid to the end of the statement: printf("%s", with_commas(n).text).
 typedef struct {
     char text[32];

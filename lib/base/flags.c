@@ -38,6 +38,14 @@ Flag flag_text(const char *name, const char *placeholder, const char **value, co
     return make_flag(FLAG_TEXT, name, placeholder, value, help);
 }
 
+Flag flag_amount(const char *name, Amount *value, const char *help) {
+    return with_range(make_flag(FLAG_AMOUNT, name, "N|X%", value, help), 0, INT_MAX);
+}
+
+Flag flag_list(const char *name, const char *placeholder, const char **value, const char *help) {
+    return make_flag(FLAG_LIST, name, placeholder, value, help);
+}
+
 Flag flag_choice(const char *name, const char *choices, int *value, const char *help) {
     return make_flag(FLAG_CHOICE, name, choices, value, help);
 }
@@ -77,20 +85,26 @@ static int distance(const char *typed, int n_typed, const char *name) {
     return result;
 }
 
-static NO_RETURN void fail_unknown(const Flag *flags, int n_flags, const char *argument) {
-    int dashes = (int)strspn(argument, "-"), length = (int)strcspn(argument, "=");
-    if (dashes == 0) fail_input("expected a flag, found \"%s\". --help lists the flags.", argument);
+const char *flag_nearest(const Flag *flags, int n_flags, const char *name) {
+    const int length = (int)strcspn(name, "=");
     const char *nearest = "help";
-    int best = distance(argument + dashes, length - dashes, nearest);
+    int best = distance(name, length, nearest);
     for (int i = 0; i < n_flags; i++) {
         if (flags[i].kind == FLAG_SECTION) continue;
-        int candidate = distance(argument + dashes, length - dashes, flags[i].name);
+        int candidate = distance(name, length, flags[i].name);
         if (candidate < best) {
             best = candidate;
             nearest = flags[i].name;
         }
     }
-    fail_input("unknown flag %.*s. Did you mean --%s? --help lists the flags.", length, argument, nearest);
+    return nearest;
+}
+
+static NO_RETURN void fail_unknown(const Flag *flags, int n_flags, const char *argument) {
+    int dashes = (int)strspn(argument, "-"), length = (int)strcspn(argument, "=");
+    if (dashes == 0) fail_input("expected a flag, found \"%s\". --help lists the flags.", argument);
+    fail_input("unknown flag %.*s. Did you mean --%s? --help lists the flags.", length, argument,
+               flag_nearest(flags, n_flags, argument + dashes));
 }
 
 static double parse_number(const Flag *flag, const char *text) {
@@ -106,6 +120,16 @@ static double parse_number(const Flag *flag, const char *text) {
         fail_input("--%s: expected %s of at least %.10g, found \"%s\".", flag->name, kind, flag->min, text);
     }
     fail_input("--%s: expected %s from %.10g to %.10g, found \"%s\".", flag->name, kind, flag->min, flag->max, text);
+}
+
+static Amount parse_amount(const Flag *flag, const char *text) {
+    char *end = NULL;
+    const double number = strtod(text, &end);
+    const bool is_percent = strcmp(end + strspn(end, " "), "%") == 0;
+    const bool fits = is_percent ? number <= 100 : !*end && number <= flag->max && number == floor(number);
+    if (end != text && number >= 0 && fits) return (Amount){number, is_percent};
+    fail_input("--%s: expected a whole number of at least 0, or a percentage such as 5%%, found \"%s\".", flag->name,
+               text);
 }
 
 // Where choice `index` starts in "a|b|c", with its length; 0 past the last.
@@ -137,6 +161,12 @@ static void set_value(Flag *flag, const char *text) {
         *(int *)flag->value = (int)parse_number(flag, text);
     } else if (flag->kind == FLAG_DOUBLE) {
         *(double *)flag->value = parse_number(flag, text);
+    } else if (flag->kind == FLAG_AMOUNT) {
+        *(Amount *)flag->value = parse_amount(flag, text);
+    } else if (flag->kind == FLAG_LIST && flag->given) {
+        char *longer = format_text("%s,%s", *(const char **)flag->value, text);
+        free(flag->joined);
+        *(const char **)flag->value = flag->joined = longer;
     } else if (flag->kind == FLAG_CHOICE) {
         *(int *)flag->value = parse_choice(flag, text);
     } else {
@@ -162,10 +192,15 @@ bool flags_parse(Flag *flags, int n_flags, int argc, char **argv) {
     return true;
 }
 
-static const Flag *flag_named(const Flag *flags, int n_flags, const char *name) {
+const Flag *flag_find(const Flag *flags, int n_flags, const char *name) {
     int index = find_flag(flags, n_flags, name, strlen(name));
-    if (index < 0) fail_run("the program asks about a flag that it does not have: --%s", name);
-    return &flags[index];
+    return index < 0 ? NULL : &flags[index];
+}
+
+static const Flag *flag_named(const Flag *flags, int n_flags, const char *name) {
+    const Flag *flag = flag_find(flags, n_flags, name);
+    if (!flag) fail_run("the program asks about a flag that it does not have: --%s", name);
+    return flag;
 }
 
 bool flag_given(const Flag *flags, int n_flags, const char *name) { return flag_named(flags, n_flags, name)->given; }
@@ -180,6 +215,11 @@ static void write_value(FILE *out, const Flag *flag, bool as_json) {
         fprintf(out, "%d", *(const int *)flag->value);
     } else if (flag->kind == FLAG_DOUBLE) {
         json_write_double(out, *(const double *)flag->value);
+    } else if (flag->kind == FLAG_AMOUNT) {
+        const Amount *amount = flag->value;
+        const char *quote = as_json ? "\"" : "";
+        if (amount->is_percent) fprintf(out, "%s%.15g%%%s", quote, amount->number, quote);
+        if (!amount->is_percent) fprintf(out, "%d", (int)amount->number);
     } else if (flag->kind == FLAG_CHOICE) {
         int length = 0;
         const char *name = choice_name(flag, *(const int *)flag->value, &length);
@@ -200,7 +240,7 @@ char *flag_value_text(const Flag *flags, int n_flags, const char *name) {
     size_t bytes = 0;
     FILE *out = open_memstream(&text, &bytes);
     if (!out) fail_run("out of host memory");
-    if (flag->kind != FLAG_TEXT || *(const char *const *)flag->value) write_value(out, flag, false);
+    if (!flag_is_text(flag) || *(const char *const *)flag->value) write_value(out, flag, false);
     fclose(out);
     return text;
 }

@@ -15,7 +15,22 @@
 
 BEGIN_C_LINKAGE
 
-typedef enum { FLAG_SECTION, FLAG_SWITCH, FLAG_INT, FLAG_DOUBLE, FLAG_TEXT, FLAG_CHOICE } FlagKind;
+typedef enum {
+    FLAG_SECTION,
+    FLAG_SWITCH,
+    FLAG_INT,
+    FLAG_DOUBLE,
+    FLAG_AMOUNT,
+    FLAG_TEXT,
+    FLAG_LIST,
+    FLAG_CHOICE
+} FlagKind;
+
+// "20" or "5%"
+typedef struct {
+    double number;
+    bool is_percent;
+} Amount;
 
 typedef struct {
     FlagKind kind;
@@ -26,18 +41,26 @@ typedef struct {
     void *value;
     double min, max;            // both allowed
     const char *default_words;  // shown in place of the default
+    char *joined;               // a repeated list
 } Flag;
+
+static inline bool flag_is_text(const Flag *flag) { return flag->kind == FLAG_TEXT || flag->kind == FLAG_LIST; }
 
 Flag flag_section(const char *title);
 Flag flag_switch(const char *name, bool *value, const char *help);
 Flag flag_int(const char *name, int *value, int min, int max, const char *help);
 Flag flag_double(const char *name, double *value, double min, double max, const char *help);  // max may be INFINITY
 Flag flag_text(const char *name, const char *placeholder, const char **value, const char *help);
+Flag flag_amount(const char *name, Amount *value, const char *help);
+Flag flag_list(const char *name, const char *placeholder, const char **value, const char *help);  // text with commas
 Flag flag_choice(const char *name, const char *choices, int *value, const char *help);  // the index in "a|b|c"
 Flag flag_default_as(Flag flag, const char *words);
 
-// Returns false, with nothing changed, if --help or -h is among the arguments. Of a repeated flag the last counts.
+// Returns false, with nothing changed, if --help or -h is among the arguments. Of a repeated flag the last counts, but
+// a list grows.
 bool flags_parse(Flag *flags, int n_flags, int argc, char **argv);
+const Flag *flag_find(const Flag *flags, int n_flags, const char *name);     // or NULL
+const char *flag_nearest(const Flag *flags, int n_flags, const char *name);  // for one that is misspelt
 bool flag_given(const Flag *flags, int n_flags, const char *name);
 char *flag_value_text(const Flag *flags, int n_flags, const char *name);  // as one would type it, or ""; to be freed
 

@@ -50,7 +50,9 @@ static void read_trained(void *out, const Export *export, const Block *block) {
     const Dtype dtype = block->tensor->dtype;
     const Range range = block->range;
     bool restores = export->model && dtype == DTYPE_F32 && state_element_bytes(block->parameter, ARRAY_LOW_BITS);
-    if (!restores && source->read_stored(out, dtype, source->context, block->parameter, export->array, range)) return;
+    if (!restores && source->read_stored &&
+        source->read_stored(out, dtype, source->context, block->parameter, export->array, range))
+        return;
 
     float *values = out;
     source->read(values, source->context, block->parameter, export->array, range);

@@ -4,6 +4,7 @@
 
 #include "lib/base/error.h"
 #include "lib/base/json.h"
+#include "lib/hf/hub_name.h"
 
 #define PEFT_PREFIX "base_model.model."
 
@@ -109,13 +110,14 @@ char **peft_tensor_names(const Adapters *adapters, const ModelFiles *source) {
 void peft_write_config(const char *folder, const Adapters *adapters, const ModelFiles *source) {
     bool *chosen = allocate(adapters->base->n_parameters, sizeof *chosen);
     for (int p = 0; p < adapters->base->n_parameters; p++) chosen[p] = adapters->a[p] >= 0;
-    char *modules = adapters_module_list(adapters->base, chosen), *base_path = realpath(source->folder, NULL);
+    char *modules = adapters_module_list(adapters->base, chosen), *base = hub_name_of(source->folder);
+    if (!base) base = realpath(source->folder, NULL);
     char *text = NULL, *rest = NULL;
     size_t bytes = 0;
     FILE *out = open_memstream(&text, &bytes);
     if (!out) fail_run("out of host memory");
     fprintf(out, "{\n  \"peft_type\": \"LORA\",\n  \"task_type\": \"CAUSAL_LM\",\n  \"base_model_name_or_path\": ");
-    json_write_string(out, base_path ? base_path : source->folder);
+    json_write_string(out, base ? base : source->folder);
     fprintf(out, ",\n  \"r\": %d,\n  \"lora_alpha\": ", adapters->rank);
     json_write_double(out, adapters->alpha);
     fprintf(out, ",\n  \"lora_dropout\": 0.0,\n  \"bias\": \"none\",\n  \"target_modules\": [");
@@ -127,5 +129,5 @@ void peft_write_config(const char *folder, const Adapters *adapters, const Model
 
     char *path = format_text("%s/adapter_config.json", folder);
     write_whole_file(path, text, bytes);
-    free(chosen), free(modules), free(base_path), free(text), free(path);
+    free(chosen), free(modules), free(base), free(text), free(path);
 }

@@ -27,6 +27,10 @@ static Text json_number(double number) {
 
 // Frees `line`.
 static void append(Journal *journal, char *line) {
+    if (!journal->path) {
+        free(line);
+        return;
+    }
     if (!journal->file.path) journal->file = file_open_for_writing(journal->path);
     file_write(&journal->file, line, strlen(line), journal->bytes);
     journal->bytes += strlen(line);
@@ -99,10 +103,11 @@ void metrics_step(Metrics *metrics, const StepReport *r) {
         as_duration(metrics->usual_seconds * (r->n_steps - r->step)).text);
 }
 
-void metrics_validation(Metrics *metrics, int step, double loss) {
+void metrics_validation(Metrics *metrics, int step, double loss, double accuracy) {
     if (this_rank() != 0) return;
-    append(&metrics->steps, format_text("{\"step\": %d, \"val_loss\": %s}\n", step, json_number(loss).text));
-    say("validation loss %.4f after step %d", loss, step);
+    append(&metrics->steps, format_text("{\"step\": %d, \"val_loss\": %s, \"val_accuracy\": %s}\n", step,
+                                        json_number(loss).text, json_number(accuracy).text));
+    say("validation loss %.4f after step %d | token accuracy %.2f%%", loss, step, 100 * accuracy);
 }
 
 void metrics_sample(Metrics *metrics, const SampleReport *r) {

@@ -22,7 +22,7 @@ typedef struct {
     bool finished;
 } SampleReport;
 
-// One JSON object a line. The file is made with the first.
+// One JSON object a line. The file is made with the first. Without a path they are dropped.
 typedef struct {
     char *path;
     File file;
@@ -40,7 +40,7 @@ typedef struct {
 // makes later ones again.
 Metrics metrics_open(const char *path, int step, double peak_flops);
 void metrics_step(Metrics *metrics, const StepReport *report);  // all ranks call this: it gathers the GPUs' health
-void metrics_validation(Metrics *metrics, int step, double loss);
+void metrics_validation(Metrics *metrics, int step, double loss, double accuracy);
 void metrics_sample(Metrics *metrics, const SampleReport *report);
 
 // The last record of a run that has exported, and of no other.

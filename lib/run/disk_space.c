@@ -21,6 +21,10 @@ static Peaks peak_bytes(const Options *o, DiskUse use) {
     int64_t saves = o->save_every > 0 ? use.n_steps / o->save_every - use.first_step / o->save_every : 0;
     saves = o->save_minutes > 0 ? steps : MIN(saves + (o->time_limit_minutes > 0), steps);
     int64_t room = MAX((int64_t)o->keep_checkpoints - use.checkpoints_before, 0);
+    if (o->keep_best) {  // any evaluation may save, and the best may outlive the newer ones
+        room += saves > 0;
+        saves = MIN(saves + (o->eval_every > 0 ? steps / o->eval_every + 1 : steps), steps);
+    }
     uint64_t most = MIN(saves, room + 1) * use.checkpoint_bytes, at_end = MIN(saves, room) * use.checkpoint_bytes;
     uint64_t small = SPARE_BYTES + steps * METRICS_BYTES_A_STEP;
     return (Peaks){most, use.output_bytes + small, MAX(most, at_end + use.output_bytes) + small};
@@ -28,6 +32,7 @@ static Peaks peak_bytes(const Options *o, DiskUse use) {
 
 uint64_t disk_print_plan(const Outputs *outputs, size_t floatx_bytes, int ranks, int n_steps) {
     const Options *o = outputs->options;
+    if (o->eval_only) return 0;
     DiskUse use = {checkpoint_bytes(outputs_trained_table(outputs), floatx_bytes, ranks), outputs_bytes(outputs),
                    .n_steps = n_steps};
     if (n_steps == 0 && o->steps != 0) use.n_steps = o->steps > 0 ? o->steps : STEPS_WITHOUT_DATA;

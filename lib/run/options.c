@@ -10,6 +10,7 @@
 #include "lib/ranks/ranks.h"
 #include "lib/ranks/transport.h"
 #include "lib/run/checkpoint_folder.h"
+#include "lib/run/config_file.h"
 
 #define MAX_TOKENS (1 << 20)
 #define MAX_RANKS 4096
@@ -24,8 +25,13 @@ static const Options defaults = {
     .epochs = 1,
     .steps = -1,
     .seed = 42,
-    .optimizer =
-        {.lr = 1e-5, .beta1 = 0.9, .beta2 = 0.95, .eps = 1e-8, .clip = 1, .schedule = SCHEDULE_COSINE, .warmup = -1},
+    .optimizer = {.lr = 1e-5,
+                  .beta1 = 0.9,
+                  .beta2 = 0.95,
+                  .eps = 1e-8,
+                  .clip = 1,
+                  .schedule = SCHEDULE_COSINE,
+                  .warmup = {-1, false}},
     .sample_prompts = 3,
     .sample_tokens = 64,
     .keep_checkpoints = 2,
@@ -43,35 +49,39 @@ static void declare_flags(Options *o) {
         flag_text("out", "DIR", &o->out, "gets metrics.jsonl, model/ and checkpoints/"),
         flag_switch("overwrite", &o->overwrite, "replace the run that --out holds"),
         flag_switch("keep-source-files", &o->keep_source_files, "export the model's own chat template and stop tokens, not the data's"),
+        flag_text("config", "FILE", &o->config, "flags in JSON, such as a run's run.json; the command line wins"),
 
         flag_section("Steps"),
         flag_int("tokens", &o->tokens, 2, MAX_TOKENS, "capacity of one pack"),
         flag_default_as(flag_int("batch", &o->batch, 1, 1 << 20, "packs in a step, over all ranks"), "the rank count"),
         flag_choice("batching", BATCHING_CHOICES, &o->batching, "the last two show what packing buys"),
-        flag_int("epochs", &o->epochs, 1, INT_MAX, "passes over the data"),
+        flag_double("epochs", &o->epochs, 1e-6, INT_MAX, "passes over the data, such as 3 or 0.5"),
         flag_default_as(flag_int("steps", &o->steps, 0, INT_MAX, "wins over --epochs; 0 only evaluates and exports"), "none"),
         flag_int("seed", &o->seed, 0, INT_MAX, "of the data's order and of stochastic rounding"),
 
         flag_section("AdamW"),
         flag_double("lr", &adam->lr, 0, INFINITY, "peak learning rate; with LoRA, 2e-4 unless given"),
         flag_choice("schedule", SCHEDULE_CHOICES, &adam->schedule, "of the rate, after warm-up"),
-        flag_default_as(flag_int("warmup", &adam->warmup, 0, INT_MAX, "steps in which the rate rises"), "3% of the steps"),
+        flag_default_as(flag_amount("warmup", &adam->warmup, "steps in which the rate rises, or a percentage of all"), "3%"),
         flag_double("beta1", &adam->beta1, 0, ALMOST_ONE, "decay of the first moment"),
         flag_double("beta2", &adam->beta2, 0, ALMOST_ONE, "decay of the second moment"),
         flag_double("eps", &adam->eps, 1e-30, INFINITY, "added to the denominator"),
         flag_double("weight-decay", &adam->weight_decay, 0, INFINITY, "on 2D tensors only"),
         flag_double("clip", &adam->clip, 0, INFINITY, "largest gradient norm; 0 is off"),
 
-        flag_section("FP8 and LoRA"),
+        flag_section("FP8, LoRA and freezing"),
         flag_switch("fp8", &o->fp8, "run the layers' large products in FP8"),
         flag_default_as(flag_int("lora-rank", &o->lora.rank, 0, MAX_LORA_RANK, "train adapters of this rank, and nothing else"), "off"),
         flag_default_as(flag_double("lora-alpha", &o->lora.alpha, 1e-6, INFINITY, "an adapter is scaled by alpha / rank"), "2 x rank"),
         flag_default_as(flag_text("lora-modules", "A,B", &o->lora.modules, "the modules to adapt, such as q_proj,v_proj"), "all"),
         flag_text("lora-from", "DIR", &o->lora_from, "start from this PEFT adapter, with its rank, alpha and modules"),
         flag_switch("no-merge", &o->no_merge, "write adapter/ only, and no merged model/"),
+        flag_list("freeze", "PATTERN", &o->freeze, "do not train tensors with such names: '*.mlp.*'; may be repeated"),
 
         flag_section("Evaluating, saving and stopping"),
-        flag_default_as(flag_int("eval-every", &o->eval_every, 0, INT_MAX, "steps between validations"), "at the end"),
+        flag_default_as(flag_int("eval-every", &o->eval_every, 0, INT_MAX, "steps between validations"), "at the start and the end"),
+        flag_switch("keep-best", &o->keep_best, "keep and export the weights with the lowest validation loss"),
+        flag_default_as(flag_int("patience", &o->patience, 1, INT_MAX, "stop after this many validations with no gain"), "never"),
         flag_default_as(flag_int("save-every", &o->save_every, 0, INT_MAX, "steps between checkpoints; 0 is never"), "by time"),
         flag_double("save-minutes", &o->save_minutes, 0, INFINITY, "minutes between checkpoints; 0 is never"),
         flag_int("keep-checkpoints", &o->keep_checkpoints, 1, INT_MAX, "the newest that are kept"),
@@ -93,6 +103,7 @@ static void declare_flags(Options *o) {
         flag_switch("profile", &o->profile, "print where a step's time goes"),
 
         flag_section("Instead of training"),
+        flag_switch("eval-only", &o->eval_only, "print the validation loss of --model, or with --lora-from of an adapter"),
         flag_switch("plan", &o->plan, "print the memory plan and the packing"),
         flag_switch("bench", &o->bench, "time steps on random weights"),
         flag_default_as(flag_int("world", &o->world, 1, MAX_RANKS, "with --plan or --bench: be one rank of N"), "those started"),
@@ -101,6 +112,7 @@ static void declare_flags(Options *o) {
         flag_default_as(flag_int("show-pack", &o->show_pack, 1, INT_MAX, "print pack N as the trainer sees it"), "none"),
         flag_text("export-from", "DIR", &o->export_from, "write --out's model/ from this checkpoint of --model"),
         flag_switch("self-check", &o->self_check, "test this machine's GPUs and collectives"),
+        flag_switch("print-config", &o->print_config, "print the flags that are given, as a file for --config"),
         flag_switch("version", &o->version, "print the version and the libraries"),
     };
     // clang-format on
@@ -144,7 +156,21 @@ static bool is_on(const Options *o, const char *name) {
     return on;
 }
 
+static void check_eval_only(const Options *o) {
+    const char *of_training[] = {"bench",  "show-pack", "export-from", "self-check", "dump-grads",
+                                 "resume", "keep-best", "patience",    "freeze"};
+    for (int i = 0; i < COUNT_OF(of_training); i++) {
+        if (!is_on(o, of_training[i])) continue;
+        fail_input("--eval-only measures --model, with the adapter of --lora-from if there is one. It takes no --%s.",
+                   of_training[i]);
+    }
+    if (o->lora.rank && !o->lora_from) fail_input("--eval-only: name the adapter to measure with --lora-from DIR.");
+}
+
 static void check_combination(const Options *o) {
+    if (o->eval_only) check_eval_only(o);
+    if (o->freeze && o->lora_from)
+        fail_input("--freeze: the adapter of --lora-from decides what trains. Leave it out.");
     const char *modes[] = {"plan", "bench", "show-pack", "export-from", "self-check"}, *mode = NULL;
     for (int i = 0; i < COUNT_OF(modes); i++) {
         if (!is_on(o, modes[i])) continue;
@@ -166,8 +192,8 @@ static void check_combination(const Options *o) {
         bool may_adapt = o->lora.rank || o->lora_from || o->resume || o->export_from;  // a checkpoint brings its rank
         if (is_on(o, of_lora[i]) && !may_adapt) fail_input("--%s goes with --lora-rank N.", of_lora[i]);
     }
-    if (o->self_check && (o->lora.rank || o->lora_from))
-        fail_input("--self-check trains every weight. Leave LoRA's flags out.");
+    if (o->self_check && (o->lora.rank || o->lora_from || o->freeze))
+        fail_input("--self-check trains every weight. Leave --freeze and LoRA's flags out.");
     int ranks = o->world ? o->world : rank_count();
     if (o->shard_ranks && ranks % o->shard_ranks != 0) {
         fail_input("--shard-ranks: expected a divisor of the rank count, %d, found %d.", ranks, o->shard_ranks);
@@ -185,6 +211,11 @@ bool options_parse(Options *options, int argc, char **argv) {
         say("Fine-tunes a Qwen3.5, 3.6 or 3.8, Qwen3 or Llama checkpoint on tokenized chats.\n");
         say("usage: [mpirun -np N] train_qwen [--flag value]...");
         if (this_rank() == 0) flags_print_help(stdout, options->flags, options->n_flags);
+        return false;
+    }
+    if (options->config) config_file_apply(options);
+    if (options->print_config) {
+        config_file_print(options);
         return false;
     }
     if (options->version) {
@@ -205,7 +236,7 @@ bool options_parse(Options *options, int argc, char **argv) {
 }
 
 void options_require_data(const Options *options) {
-    if (dataset_exists(options->data, "train")) return;
+    if (dataset_exists(options->data, "train") || (options->eval_only && dataset_exists(options->data, "val"))) return;
     if (option_given(options, "data")) {
         fail_input("--data: there is no %s/train_*.bin. Make it with scripts/tokenize.sh.", options->data);
     }
@@ -228,9 +259,9 @@ char *options_as_json(const Options *options) {
 
 // The flags that decide what is learned.
 static const char *const learning_flags[] = {
-    "tokens", "batching", "seed",   "lora-rank", "lora-alpha", "lora-modules", "epochs",       "steps",
-    "lr",     "schedule", "warmup", "beta1",     "beta2",      "eps",          "weight-decay", "clip"};
-#define N_FIXED_FLAGS 6  // the first ones decide the packs or what is trained, and cannot change within a run
+    "tokens",   "batching", "seed",  "lora-rank", "lora-alpha", "lora-modules", "freeze", "epochs",    "steps",   "lr",
+    "schedule", "warmup",   "beta1", "beta2",     "eps",        "weight-decay", "clip",   "keep-best", "patience"};
+#define N_FIXED_FLAGS 7  // the first ones decide the packs or what is trained, and cannot change within a run
 
 static char *current_text(const Options *options, const char *name) {
     return flag_value_text(options->flags, options->n_flags, name);

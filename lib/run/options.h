@@ -11,19 +11,22 @@ BEGIN_C_LINKAGE
 typedef enum { RECOMPUTE_AUTO, RECOMPUTE_NONE, RECOMPUTE_LIGHT, RECOMPUTE_MLP, RECOMPUTE_FULL } Recompute;
 
 typedef struct {
-    const char *model, *data, *out;
+    const char *model, *data, *out, *config;
     bool overwrite, keep_source_files;
 
-    int tokens, batch, batching, epochs, steps, seed;  // steps is negative when epochs decide
+    int tokens, batch, batching, steps, seed;  // steps is negative when epochs decide
+    double epochs;
     OptimizerOptions optimizer;
 
     bool fp8;
     LoraOptions lora;
     const char *lora_from;
     bool no_merge;
+    const char *freeze;  // patterns, with commas between
 
     int sample_every, sample_prompts, sample_tokens;
-    int eval_every, save_every, keep_checkpoints;
+    bool keep_best;
+    int eval_every, patience, save_every, keep_checkpoints;
     double save_minutes, time_limit_minutes, collective_timeout;
     bool resume;
 
@@ -33,7 +36,7 @@ typedef struct {
 
     const char *dump_grads, *export_from;
     int show_pack, world, bench_length;  // world 0: the ranks that were started
-    bool plan, bench, profile, self_check, version;
+    bool eval_only, plan, print_config, bench, profile, self_check, version;
     double link_gbs;
 
     Flag *flags;       // they point into this struct, so it is never copied

@@ -73,6 +73,10 @@ static void refuse_to_harm_inputs(const Options *options) {
     refuse_to_harm(options, "data", options->data);
     refuse_to_harm(options, "--lora-from adapter", options->lora_from);
     refuse_to_harm(options, "--export-from checkpoint", options->export_from);
+    const char *config = options->config;  // a run.json is only replaced by one with the same flags, and the new ones
+    if (config && strcmp(basename(config), "run.json") != 0 && would_write_over(options, config)) {
+        fail_input("--out %s would write over the file of --config, %s. Move that.", options->out, config);
+    }
 }
 
 static bool is_gradient_dump(const char *path) {

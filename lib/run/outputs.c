@@ -46,6 +46,7 @@ uint64_t outputs_bytes(const Outputs *outputs) {
 typedef struct {
     const Outputs *outputs;
     Source trained;
+    const ModelCard *card;
     const Inputs *model_inputs;
     const Serving *serving;
     char *whole, *partial;
@@ -93,6 +94,9 @@ static void begin_model(void *context) {
     inputs_require_unchanged(writing->model_inputs);
     side_files_copy(writing->partial, writing->outputs->source);
     serving_change_model(writing->serving, writing->partial);
+    const bool is_the_source =
+        writing->card->history->last_step.step < 0 && writing->card->step == 0 && !adapts(writing->outputs);
+    if (!is_the_source) model_card_write(writing->partial, writing->card, false);
     export_model_begin(writing->partial, writing->outputs->source);
 }
 
@@ -143,6 +147,7 @@ static void begin_adapter(void *context) {
     make_output_folder(writing->partial);
     serving_add_to_adapter(writing->serving, writing->partial);
     peft_write_config(writing->partial, writing->outputs->adapters, writing->outputs->source);
+    model_card_write(writing->partial, writing->card, true);
     begin_array(context);
 }
 
@@ -157,11 +162,11 @@ void outputs_dump_gradients(const Outputs *outputs, Source trained) {
     free_array(&writing.array);
 }
 
-bool outputs_write(const Outputs *outputs, Source trained, const Serving *serving, const Inputs *model_inputs,
-                   Failure *failure) {
+bool outputs_write(const Outputs *outputs, Source trained, const ModelCard *card, const Serving *serving,
+                   const Inputs *model_inputs, Failure *failure) {
     watch_activity("the export");
     const char *out = outputs->options->out;
-    Writing writing = {outputs, trained, .model_inputs = model_inputs, .serving = serving};
+    Writing writing = {outputs, trained, card, .model_inputs = model_inputs, .serving = serving};
     if (adapts(outputs)) {
         writing.array = trained_array(outputs, ARRAY_WEIGHT, format_text("%s/adapter.partial/" ADAPTER_FILE, out));
         bool written = write_in_stages(writing, format_text("%s/adapter", out), begin_adapter, fill_array,

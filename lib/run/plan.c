@@ -115,7 +115,8 @@ Plan plan_memory(const Options *options, const Device *device, Sizing needs, Reh
     Planner planner = {rehearsal, device->is_gpu ? sizeof(bf16) : sizeof(floatX), memory_budget(options, device)};
     int ranks = options->world ? options->world : rank_count();
     int group = options->shard_ranks ? options->shard_ranks : ranks_in_node(options);
-    int shard_ranks = options->lora.rank && !options->shard_ranks ? 1 : group;  // frozen weights need not travel at all
+    bool is_frozen = options->lora.rank || options->eval_only;  // such weights need not travel at all
+    int shard_ranks = is_frozen && !options->shard_ranks ? 1 : group;
     needs.topology = topology_of(ranks, shard_ranks, options);
     Plan plan = keep_what_fits(&planner, needs, options->recompute);
     while (!plan.fits && !options->shard_ranks && ++shard_ranks <= ranks) {
@@ -156,15 +157,25 @@ Arena plan_allocate(const Plan *plan, bool frozen) {
 
 double plan_peak_gib(const Plan *plan) { return (double)arena_bytes(&plan->counted) / GIB; }
 
-void plan_print(const Plan *plan, bool with_parts) {
+// To be freed.
+static char *describe_backward(const Sizing *sizing) {
+    if (sizing->n_layers == 0) return format_text("no layer has a backward pass");
     const char *recomputed[] = {"full", "mlp", "light", "none"};
-    const Sizing *sizing = &plan->sizing;
     int level = sizing->kept / sizing->n_layers, above = sizing->kept % sizing->n_layers;
     char *rest = above ? format_text(", %s in %d", recomputed[level + 1], above) : format_text("%s", "");
-    say("memory: %.2f of %.2f GiB a rank | state split over %d of %d ranks | recompute %s in %d layers%s",
-        plan_peak_gib(plan), (double)plan->budget / GIB, sizing->topology.shard_ranks,
-        topology_ranks(&sizing->topology), recomputed[level], sizing->n_layers - above, rest);
-    free(rest);
+    char *end = format_text(" | the backward pass ends at layer %d", sizing->first_layer);
+    char *text = format_text("recompute %s in %d layers%s%s", recomputed[level], sizing->n_layers - above, rest,
+                             sizing->first_layer > 0 ? end : "");
+    free(rest), free(end);
+    return text;
+}
+
+void plan_print(const Plan *plan, bool with_parts) {
+    const Topology *topology = &plan->sizing.topology;
+    char *backward = describe_backward(&plan->sizing);
+    say("memory: %.2f of %.2f GiB a rank | state split over %d of %d ranks | %s", plan_peak_gib(plan),
+        (double)plan->budget / GIB, topology->shard_ranks, topology_ranks(topology), backward);
+    free(backward);
 
     const char *parts[N_PARTS] = {"weights",
                                   "slots for units in transit",

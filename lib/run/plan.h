@@ -12,12 +12,13 @@ typedef struct {
     Topology topology;
     int rows, tiles;  // the most that a pack has
     int batch;
-    int n_layers;
-    int kept;  // the sum of the layers' levels
+    int first_layer, n_layers;  // those that have a backward pass: the top ones, down to the lowest that trains
+    int kept;                   // the sum of the layers' levels
 } Sizing;
 
 static inline Keep layer_keeps(const Sizing *sizing, int layer) {
-    return (Keep)((sizing->kept + layer) / sizing->n_layers);
+    if (layer < sizing->first_layer) return KEEP_NOTHING;
+    return (Keep)((sizing->kept + layer - sizing->first_layer) / sizing->n_layers);
 }
 
 typedef struct {

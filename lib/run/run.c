@@ -8,12 +8,14 @@
 #include "lib/base/version.h"
 #include "lib/ranks/ranks.h"
 #include "lib/ranks/watchdog.h"
+#include "lib/run/best.h"
 #include "lib/run/checkpoint_folder.h"
 #include "lib/run/disk_space.h"
 #include "lib/run/out_folder.h"
 #include "lib/state/load.h"
 
 #define MAX_BAD_STEPS 3
+#define FEWEST_USEFUL_STEPS 10
 #define SECONDS_OF_NOTICE 120  // before a save, to make room for its snapshot
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -108,6 +110,9 @@ Run run_open(Options *options, const ModelFiles *source, const Dataset *train, c
     } else {
         start_without_checkpoint(options, &comparison);
     }
+    run.history = history_from_json(json_find(run.resumed.run, "history"));
+    history_set_data(&run.history, train, validation);
+    if (!run.resumed.folder) run.history.began_from_adapter = options->lora_from != NULL;
     char *flags = options_as_json(options), *renderings = serving_renderings(train);
     run.description = format_text(
         "{\"program\": \"%s\", \"model_fingerprint\": %u, \"data_fingerprint\": %u,\n"
@@ -125,6 +130,7 @@ static bool replaces_run(const Run *run) { return run->options->overwrite && !ru
 static void check_dump(const Run *run) {
     static Inputs others;
     if (run->options->lora_from) inputs_add_folder(&others, run->options->lora_from);
+    if (run->options->config) inputs_add_file(&others, run->options->config);
     if (run->resumed.folder) inputs_add_folder(&others, run->resumed.folder);
     const Inputs *inputs[] = {&run->model_inputs, &run->data_inputs, &others};
     out_folder_check_dump(run->options, inputs, COUNT_OF(inputs));
@@ -139,6 +145,7 @@ void run_check(Run *run, int n_steps, const Outputs *outputs) {
             n_steps, run->resumed.folder);
     }
     run->n_steps = n_steps;
+    best_start(run);
     if (this_rank() == 0) {
         DiskUse use = {checkpoint_bytes(outputs_trained_table(outputs), sizeof(floatX), rank_count()),
                        outputs_bytes(outputs), step, n_steps,
@@ -147,6 +154,12 @@ void run_check(Run *run, int n_steps, const Outputs *outputs) {
         if (run->options->dump_grads) check_dump(run);
     }
     ranks_barrier();
+    if (run->options->steps < 0 && step == 0 && n_steps < FEWEST_USEFUL_STEPS) {
+        warn(
+            "this run has only %d step%s, so the model will learn little. Lower --tokens or --batch, or raise "
+            "--epochs.",
+            n_steps, n_steps == 1 ? "" : "s");
+    }
 }
 
 static void write_description(const Run *run) {
@@ -184,6 +197,7 @@ static void load(Run *run, State *model, State *trained, Source fresh_weights) {
 void run_start(Run *run, State *model, State *trained, Source fresh_weights, double peak_flops) {
     const char *out = run->options->out;
     bool replaces = replaces_run(run);
+    run->fresh_weights = fresh_weights;
     load(run, model, trained, fresh_weights);
     checkpoint_close(&run->resumed);
     if (this_rank() == 0) {
@@ -207,7 +221,10 @@ void run_start(Run *run, State *model, State *trained, Source fresh_weights, dou
 
 static void save(Run *run, bool in_background, int keep) {
     if (run->progress.step != run->saved_step) {
-        saver_begin(&run->saver, (Save){run->progress, run->description, keep, run->spared_step, in_background});
+        char *history = history_as_json(&run->history);
+        char *json = format_text("{\"history\": %s,\n  %s", history, run->description + 1);
+        saver_begin(&run->saver, (Save){run->progress, json, keep, run->spared_step, in_background});
+        free(history), free(json);
     }
     run->saved_step = run->progress.step;
     run->last_saved = seconds_now();
@@ -241,6 +258,7 @@ bool run_accepts_step(Run *run, StepReport *report) {
     bool finite = isfinite(report->loss) && isfinite(report->gradient_norm);
     report->skipped = !finite || report->supervised_tokens == 0;
     progress->step++;
+    history_add_step(&run->history, progress->step, report->loss);
     progress->updates += !report->skipped;
     progress->bad_steps = finite ? 0 : progress->bad_steps + 1;
     if (!finite) warn("step %d: the loss or the gradient is not finite. The weights stay as they were.", report->step);
@@ -293,17 +311,33 @@ bool run_goes_on(Run *run) {
 // ---------------------------------------------------------------------------------------------------------------------
 // Ending
 
+typedef struct {
+    Run *run;
+    ChosenWeights chosen;
+} Choice;
+
+static void choose_export(void *context) {
+    Choice *choice = context;
+    best_choose_export(choice->run, &choice->chosen);
+}
+
 void run_finish(Run *run, const Outputs *outputs, Source trained, double last_loss) {
     saver_release(&run->saver);
     wall_time_goes_to(TIME_EXPORT);
     require_same_data(run);
-    if (!isfinite(last_loss)) {
+    Failure failure;
+    Choice choice = {run, {trained, {last_loss, NAN, run->progress.step}}};
+    if (!ranks_try(choose_export, &choice, &failure)) save_and_fail(run, &failure);
+    if (!isfinite(choice.chosen.score.loss)) {
         fail_run(
             "the loss is not finite after the last step, so nothing was exported. Lower --lr, or use --export-from on "
             "an earlier checkpoint.");
     }
-    Failure failure;
-    if (!outputs_write(outputs, trained, &run->serving, &run->model_inputs, &failure)) save_and_fail(run, &failure);
+    const ModelCard card = {run->options, &run->history, choice.chosen.score.step};
+    if (!outputs_write(outputs, choice.chosen.weights, &card, &run->serving, &run->model_inputs, &failure)) {
+        save_and_fail(run, &failure);
+    }
+    checkpoint_close(&run->best);
     saver_close(&run->saver);
     metrics_finish(&run->metrics, run->progress.step);
     wall_time_print();
@@ -334,6 +368,9 @@ void export_opened_checkpoint(const Checkpoint *checkpoint, const Outputs *outpu
     disk_check_export(outputs->options->out, outputs_bytes(outputs));
     out_folder_clear(outputs->options->out, false);
     Failure failure;
-    if (!outputs_write(outputs, checkpoint_as_source(checkpoint), &serving, &model_inputs, &failure))
+    const History history = history_from_json(json_find(checkpoint->run, "history"));
+    const ModelCard card = {outputs->options, &history, checkpoint->progress.step};
+    if (!outputs_write(outputs, checkpoint_as_source(checkpoint), &card, &serving, &model_inputs, &failure)) {
         fail_with(&failure);
+    }
 }

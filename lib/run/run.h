@@ -16,7 +16,10 @@ typedef struct {
     Checkpoint resumed;  // its folder is NULL for a fresh start
     bool is_finished;    // before this program began: there is nothing to do
     Progress progress;
-    int n_steps;
+    int n_steps, eval_every;
+    History history;
+    Source fresh_weights;
+    Checkpoint best;  // while it is exported
     Metrics metrics;
     char *description;  // JSON: the model's and the data's fingerprints, the options, and the data's renderings
     Serving serving;
@@ -49,8 +52,9 @@ bool run_goes_on(Run *run);
 // Starts to save the present step, unless that has been done.
 void run_save(Run *run);
 
-// Exports `trained`, and records that the run has finished. `last_loss` is that of the final weights on any data: if it
-// is not finite the run fails. If the export fails, the run saves before it ends.
+// Exports `trained`, or with --keep-best the best weights, and records that the run has finished. `last_loss` is that
+// of the final weights on any data: if it is not finite the run fails. If the export fails, the run saves before it
+// ends.
 void run_finish(Run *run, const Outputs *outputs, Source trained, double last_loss);
 
 // For --export-from. The first claims --out, verifies the checkpoint, and takes its options as --resume would.

@@ -19,8 +19,9 @@ typedef struct {
 // Every rank calls it, and they share the work of checking the shards.
 static inline void run_data_open(RunData *data, const Options *options, int vocabulary) {
     options_require_data(options);
-    data->train_set = dataset_open(options->data, "train");
-    data->validation_set = dataset_open(options->data, "val");
+    const bool measures_train = options->eval_only && !dataset_exists(options->data, "val");
+    if (!options->eval_only) data->train_set = dataset_open(options->data, "train");
+    data->validation_set = dataset_open(options->data, measures_train ? "train" : "val");
     const Dataset *sets[] = {&data->train_set, &data->validation_set};
     bool warned = false;
     for (int i = 0; i < COUNT_OF(sets); i++) {
@@ -57,6 +58,11 @@ static inline void run_data_make_up(RunData *data, const Options *options, int v
 
 static inline void run_data_print(const RunData *data) {
     const DataLoader *train = &data->train;
+    if (data->train_set.n_examples == 0) {
+        say("data: %s examples, %s tokens, in %s", with_commas(data->validation_set.n_examples).text,
+            with_commas(data->validation_set.n_tokens).text, data->validation_set.name);
+        return;
+    }
     say("data: %s examples, %s tokens | %s packs an epoch, %.2f%% full | %s steps at --batch %d | %s validation "
         "examples",
         with_commas(data->train_set.n_examples).text, with_commas(data->train_set.n_tokens).text,

@@ -22,6 +22,7 @@ static const Pooled *first_clash(const ActivationTable *table, const Pooled *wan
 
 // Memory of its own if the layer keeps it, else the lowest free place in the pool.
 static void *take(ActivationTable *table, Pooled wanted, Keep kept_from) {
+    if (table->keep == KEEP_NOTHING) wanted.life &= ~IN_BACKWARD;
     if (!wanted.life || !wanted.bytes) return NULL;
     if (table->keep >= kept_from) return arena_take(table->arena, PART_KEPT, wanted.bytes);
     if (table->n_pooled == MAX_BUFFERS) fail_run("a table has too many buffers. This is a bug in train_qwen.");

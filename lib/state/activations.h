@@ -27,10 +27,11 @@ enum {
 
 // How much a layer keeps. Each level keeps what the one before does, and more. The rest is computed again.
 typedef enum {
-    KEEP_INPUT,     // the residual at the layer's start
-    KEEP_MIXER,     // the outputs of the mixer's products, and attention's
-    KEEP_PRODUCTS,  // the MLP's gate and up
-    KEEP_ALL,       // the outputs of the convolution, the delta rule and RoPE
+    KEEP_NOTHING = -1,  // the layer has no backward pass
+    KEEP_INPUT,         // the residual at the layer's start
+    KEEP_MIXER,         // the outputs of the mixer's products, and attention's
+    KEEP_PRODUCTS,      // the MLP's gate and up
+    KEEP_ALL,           // the outputs of the convolution, the delta rule and RoPE
     NEVER_KEPT,
 } Keep;
 

@@ -98,8 +98,12 @@ void adapters_declare(Adapters *adapters, ParameterTable *base, const LoraOption
     adapters->module = none_of(2 * base->n_parameters);
     if (lora->rank == 0) return;
 
-    for (int p = 0; p < base->n_parameters; p++) table_freeze(base, p);
     bool *chosen = choose_modules(base, lora->modules);
+    for (int p = 0; p < base->n_parameters; p++) {
+        chosen[p] = chosen[p] && base->parameters[p].trains;
+        table_freeze(base, p);
+    }
+    if (!memchr(chosen, true, base->n_parameters)) fail_input("--freeze leaves no module for LoRA to adapt.");
     for (int u = 0; u < base->n_units; u++) {
         for (int is_a = 1; is_a >= 0; is_a--) {
             for (int p = 0; p < base->n_parameters; p++) {

@@ -26,7 +26,7 @@ typedef struct {
     int *module;  // (parameters of `table`) in the base
 } Adapters;
 
-// Prints how many modules each name matched. With adapters, the base is frozen.
+// Prints how many modules each name matched. What is frozen already gets no adapter, and then all the base is.
 void adapters_declare(Adapters *adapters, ParameterTable *base, const LoraOptions *lora, uint32_t seed);
 
 // The joined adapter of the base's matrices [first, first + count), within its unit's `weights` and `gradient` (or

@@ -41,9 +41,16 @@ size_t share_next_run(float **maximum, const State *state, int unit, size_t firs
     return state->shares[unit].count - first;
 }
 
+// Frozen units keep theirs. Neighbours that train are cleared together.
 void cast_clear_maxima(State *state) {
-    int count = state->table->n_cast_groups;
-    if (count > 0) device_zero(state->fp8_maxima, count * sizeof(float), STREAM_COMPUTE);
+    const ParameterTable *table = state->table;
+    for (int u = 0, first = 0; u <= table->n_units; u++) {
+        const UnitShape *unit = u < table->n_units ? &table->units[u] : NULL;
+        if (unit && unit->n_trained) continue;
+        const int end = unit ? unit->first_cast_group : table->n_cast_groups;
+        if (end > first) device_zero(state->fp8_maxima + first, (end - first) * sizeof(float), STREAM_COMPUTE);
+        first = end + (unit ? unit->n_cast_groups : 0);
+    }
 }
 
 static void measure_maxima(State *state, int unit) {
@@ -70,7 +77,9 @@ static void agree_on_scales(State *state, int first, int count) {
 
 void cast_set_scales(State *state, bool maxima_are_known) {
     if (!maxima_are_known) cast_clear_maxima(state);
-    for (int u = 0; !maxima_are_known && u < state->table->n_units; u++) measure_maxima(state, u);
+    for (int u = 0; !maxima_are_known && u < state->table->n_units; u++) {
+        if (state->table->units[u].n_trained) measure_maxima(state, u);
+    }
     agree_on_scales(state, 0, state->table->n_cast_groups);
 }
 

@@ -57,6 +57,7 @@ void fsdp_start(Fsdp *fsdp) {
     }
     fsdp->progress = allocate(fsdp->state.table->n_units, sizeof(UnitProgress));
     for (int u = 0; u < fsdp->state.table->n_units; u++) fsdp->progress[u].updated = event_create(false);
+    fsdp->vectors_written = event_create(false);
     fsdp->step_finished = event_create(false);
 }
 
@@ -255,12 +256,14 @@ static void check_reductions(const Fsdp *fsdp, int unit) {
              shape_of(fsdp, unit)->name, made, due);
 }
 
-// The step's last fsdp_reduce() came after every write to the vectors' gradient.
 double fsdp_finish_step(Fsdp *fsdp) {
     const Vectors *vectors = &fsdp->state.vectors;
     int n_units = fsdp->state.table->n_units;
     for (int u = 0; u < n_units; u++) check_reductions(fsdp, u);
     if (vectors->gradient) {
+        // Where the lowest layer trains its vectors alone, no fsdp_reduce() has followed their gradient.
+        event_record(fsdp->vectors_written, STREAM_COMPUTE);
+        stream_wait(STREAM_COLLECTIVE, fsdp->vectors_written);
         sum_vector_gradients(fsdp, GROUP_SHARD);
         sum_vector_gradients(fsdp, GROUP_REPLICA);
         gradient_reduce_fp32(vectors->gradient, &fsdp->sum_squares[n_units], vectors->gradient, 1, vectors->size,

@@ -24,11 +24,11 @@ typedef struct {
 
 typedef struct {
     State state;
-    Slot slots[2];
+    Slot slots[N_SLOTS];
     UnitProgress *progress;  // (units)
     float *vector_pieces;    // receives the other ranks' gradients of the vectors
     double *sum_squares;     // (units + 1) of this rank's shares, then of the vectors
-    Event *step_finished;
+    Event *vectors_written, *step_finished;
     uint32_t step_key;  // of stochastic rounding
     bool accumulates, scales_are_current, has_been_updated;
     int packs;  // that each rank runs in this step

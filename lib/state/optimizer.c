@@ -2,10 +2,16 @@
 
 #include <math.h>
 
+#include "lib/base/error.h"
 #include "lib/state/cast_weights.h"
 
+static int warmup_steps(Amount warmup, int n_steps) {
+    if (warmup.number < 0) warmup = (Amount){3, true};
+    return warmup.is_percent ? round_up_share(warmup.number / 100, n_steps) : (int)warmup.number;
+}
+
 double learning_rate(const OptimizerOptions *options, int step, int n_steps) {
-    int warmup = options->warmup >= 0 ? options->warmup : (int)CEIL_DIV(3L * n_steps, 100);
+    int warmup = warmup_steps(options->warmup, n_steps);
     if (step <= warmup) return options->lr * step / warmup;
     double progress = (double)(step - 1 - warmup) / (n_steps - warmup);
     switch (options->schedule) {

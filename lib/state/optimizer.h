@@ -1,6 +1,7 @@
 // AdamW as in PyTorch, with gradient clipping and the learning rate's schedule.
 #pragma once
 
+#include "lib/base/flags.h"
 #include "lib/state/fsdp.h"
 
 BEGIN_C_LINKAGE
@@ -10,8 +11,8 @@ typedef enum { SCHEDULE_CONSTANT, SCHEDULE_LINEAR, SCHEDULE_COSINE } Schedule;
 
 typedef struct {
     double lr, beta1, beta2, eps, weight_decay, clip;
-    int schedule;  // a Schedule
-    int warmup;    // steps; negative for 3% of them
+    int schedule;   // a Schedule
+    Amount warmup;  // in steps; negative for 3% of them
 } OptimizerOptions;
 
 // `step` is from 1. The rate rises to its peak at the last warm-up step, and would reach 0 one step after the run.

@@ -9,6 +9,7 @@ int table_add_unit(ParameterTable *table, const char *name, int slot) {
     UnitShape *unit = &table->units[table->n_units];
     *unit =
         (UnitShape){.name = format_text("%s", name), .slot = slot, .uses = 1, .first_cast_group = table->n_cast_groups};
+    unit->frozen_part = -1;
     if (table->n_units > 0) unit->first_index = unit[-1].first_index + unit[-1].elements;
     return table->n_units++;
 }
@@ -17,6 +18,7 @@ int table_add_parameter(ParameterTable *table, const char *prefix, const char *n
                         const int shape[MAX_PARAMETER_DIMS]) {
     Parameter parameter = {
         .name = format_text("%s%s", prefix, name), .elements = 1, .storage = storage, .trains = true, .cast_group = -1};
+    parameter.stack = table->n_parameters, parameter.joined_offset = -1;
     for (int d = 0; d < MAX_PARAMETER_DIMS && shape[d] > 0; d++) {
         parameter.shape[parameter.n_dims++] = shape[d];
         parameter.elements *= shape[d];

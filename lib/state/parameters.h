@@ -10,6 +10,7 @@
 BEGIN_C_LINKAGE
 
 #define MAX_PARAMETER_DIMS 3
+#define N_SLOTS 4  // two for the units as they were declared, and two for their frozen parts
 
 typedef enum {
     STORED_IN_UNIT,    // in floatX, back to back with its unit's other matrices, and split over the ranks. It decays
@@ -28,6 +29,11 @@ typedef struct {
     int unit;           // of a matrix
     size_t offset;      // in elements, within its unit or within the vectors
     int cast_group;     // -1 if the products read it in floatX
+
+    // Matrices that one product reads are a stack, and lie back to back. If only some of them train they cannot, and
+    // are copied together for each use.
+    int stack;              // its first matrix
+    int64_t joined_offset;  // in that copy, or -1
 } Parameter;
 
 static inline bool is_in_unit(const Parameter *parameter) { return parameter->storage == STORED_IN_UNIT; }
@@ -45,6 +51,7 @@ typedef struct {
     int slot;              // 0 or 1: units that follow one another take turns
     int uses;              // gradients that one pack gives it: 2 for a tied embedding
     int n_trained;         // of its matrices. With none it has no gradient and no optimizer state
+    int frozen_part;       // the unit that has its frozen matrices, or -1: see frozen_parts.h
     int first_cast_group, n_cast_groups;
 } UnitShape;
 
@@ -54,6 +61,7 @@ typedef struct {
     CastGroup *cast_groups;
     int n_parameters, n_units, n_cast_groups;
     size_t vector_elements;  // with padding between the vectors
+    size_t joined_elements;  // the most that one layer copies together
     uint64_t total_elements;
     int n_trained_vectors;  // with none the vectors have no gradient and no optimizer state
 } ParameterTable;

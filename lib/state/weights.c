@@ -1,13 +1,37 @@
 #include "lib/state/weights.h"
 
-void weights_choose_trained(Weights *weights, const LoraOptions *lora, uint32_t seed) {
+#include "lib/state/frozen_parts.h"
+
+void weights_choose_trained(Weights *weights, const bool *frozen, const LoraOptions *lora, uint32_t seed) {
+    for (int p = 0; p < weights->table.n_parameters; p++) {
+        if (frozen[p]) table_freeze(&weights->table, p);
+    }
+    if (lora->rank == 0) table_split_off_frozen(&weights->table);
     adapters_declare(&weights->adapters, &weights->table, lora, seed);
     weights->trained = lora->rank > 0 ? &weights->of_adapters : &weights->of_model;
+}
+
+void weights_freeze_all(Weights *weights) {
+    for (int p = 0; p < weights->table.n_parameters; p++) table_freeze(&weights->table, p);
+    for (int p = 0; p < weights->adapters.table.n_parameters; p++) table_freeze(&weights->adapters.table, p);
+}
+
+bool weights_train(const Weights *weights, int parameter) {
+    const int a = weights->adapters.a[parameter];
+    return weights->table.parameters[parameter].trains || (a >= 0 && weights->adapters.table.parameters[a].trains);
+}
+
+UnitElements unit_elements(const Weights *weights, int unit) {
+    const UnitShape *shape = &weights->table.units[unit];
+    const size_t frozen = shape->frozen_part >= 0 ? weights->table.units[shape->frozen_part].elements : 0;
+    return (UnitElements){(double)(shape->elements + frozen), shape->n_trained ? (double)shape->elements : 0};
 }
 
 void weights_lay_out(Weights *weights, Arena *arena, Topology topology, bool accumulates) {
     fsdp_lay_out(&weights->of_model, arena, &weights->table, topology, accumulates);
     fsdp_lay_out(&weights->of_adapters, arena, &weights->adapters.table, topology, accumulates);
+    weights->joined = arena_take_floatx(arena, PART_SMALL, weights->table.joined_elements);
+    weights->joined_gradient = arena_take_floatx(arena, PART_SMALL, weights->table.joined_elements);
 }
 
 void weights_start(Weights *weights) {
@@ -15,13 +39,44 @@ void weights_start(Weights *weights) {
     fsdp_start(&weights->of_adapters);
 }
 
+static int frozen_part_of(const Weights *weights, int unit) { return weights->table.units[unit].frozen_part; }
+
+// Where a matrix of a unit, or of its frozen part, lies.
+static UnitWeights weights_with(const Unit *unit, const Parameter *matrix) {
+    return matrix->unit == unit->index ? unit->weights : unit->frozen_part;
+}
+
+static void join_stacks(const Weights *weights, const Unit *unit) {
+    const Parameter *end = weights->table.parameters + weights->table.n_parameters;
+    for (const Parameter *p = weights->table.parameters; p < end; p++) {
+        if (p->joined_offset < 0 || (p->unit != unit->index && p->unit != frozen_part_of(weights, unit->index)))
+            continue;
+        device_copy(weights->joined + p->joined_offset, weights_with(unit, p).plain + p->offset,
+                    p->elements * sizeof(floatX), STREAM_COMPUTE);
+    }
+}
+
+static void take_joined_gradients(const Weights *weights, const Unit *unit) {
+    const Parameter *end = weights->table.parameters + weights->table.n_parameters;
+    for (const Parameter *p = weights->table.parameters; p < end; p++) {
+        if (p->joined_offset < 0 || p->unit != unit->index) continue;
+        device_copy(unit->gradient + p->offset, weights->joined_gradient + p->joined_offset,
+                    p->elements * sizeof(floatX), STREAM_COMPUTE);
+    }
+}
+
 void unit_prefetch(Weights *weights, int unit) {
     fsdp_prefetch(&weights->of_model, unit);
+    if (frozen_part_of(weights, unit) >= 0) fsdp_prefetch(&weights->of_model, frozen_part_of(weights, unit));
     if (weights->adapters.unit[unit] >= 0) fsdp_prefetch(&weights->of_adapters, weights->adapters.unit[unit]);
 }
 
 Unit unit_acquire(Weights *weights, int unit, bool with_gradient) {
     Unit whole = {.index = unit, .weights = fsdp_acquire(&weights->of_model, unit)};
+    if (frozen_part_of(weights, unit) >= 0) {
+        whole.frozen_part = fsdp_acquire(&weights->of_model, frozen_part_of(weights, unit));
+        join_stacks(weights, &whole);
+    }
     if (with_gradient && weights->table.units[unit].n_trained) whole.gradient = fsdp_gradient(&weights->of_model, unit);
     const int adapters = weights->adapters.unit[unit];
     if (adapters < 0) return whole;
@@ -31,6 +86,10 @@ Unit unit_acquire(Weights *weights, int unit, bool with_gradient) {
 }
 
 void unit_release(Weights *weights, const Unit *unit) {
+    if (frozen_part_of(weights, unit->index) >= 0) {
+        if (unit->gradient) take_joined_gradients(weights, unit);
+        fsdp_release(&weights->of_model, frozen_part_of(weights, unit->index));
+    }
     fsdp_release(&weights->of_model, unit->index);
     if (unit->gradient) fsdp_reduce(&weights->of_model, unit->index);
     const int adapters = weights->adapters.unit[unit->index];
@@ -45,16 +104,23 @@ Linear unit_linear(const Weights *weights, const Unit *unit, int first, int coun
     for (int i = 0; i < count; i++) out += (int)matrix[i].shape[0];
 
     Linear linear = {.weight = {out, in}};
-    linear.gradient = plain_tensor(unit->gradient ? unit->gradient + matrix->offset : NULL, out, in);
+    if (matrix->joined_offset >= 0) {
+        linear.weight = plain_tensor(weights->joined + matrix->joined_offset, out, in);
+        linear.gradient =
+            plain_tensor(unit->gradient ? weights->joined_gradient + matrix->joined_offset : NULL, out, in);
+        return linear;
+    }
+    const UnitWeights whole = weights_with(unit, matrix);
+    linear.gradient = plain_tensor(unit->gradient && matrix->trains ? unit->gradient + matrix->offset : NULL, out, in);
     linear.adapter = adapters_join(&weights->adapters, first, count, unit->adapters, unit->adapter_gradient);
     linear.adapter.block_diagonal = weights->block_diagonal;
     if (matrix->cast_group < 0) {
-        linear.weight = plain_tensor(unit->weights.plain + matrix->offset, out, in);
+        linear.weight = plain_tensor(whole.plain + matrix->offset, out, in);
         return linear;
     }
     float *scale = &weights->of_model.state.fp8_scales[matrix->cast_group].value;
     linear.format = FORMAT_E4M3;
-    linear.weight.by_rows = operand_in(linear.format, unit->weights.bytes + matrix->offset, scale);
+    linear.weight.by_rows = operand_in(linear.format, whole.bytes + matrix->offset, scale);
     linear.weight.by_columns = operand_in(linear.format, weights->by_columns, scale);
     linear.weight.ready = FORM_BY_ROWS;
     return linear;

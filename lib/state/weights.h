@@ -14,12 +14,24 @@ typedef struct {
     Fsdp *trained;  // one of those two
 
     // Scratch that all linear layers share. The table of activations gives it memory.
-    void *by_columns;      // a weight's copy in 8 bits, for the gradient of its input
-    void *block_diagonal;  // see Adapter
+    void *by_columns;                  // a weight's copy in 8 bits, for the gradient of its input
+    void *block_diagonal;              // see Adapter
+    floatX *joined, *joined_gradient;  // (table.joined_elements) stacks of which only some matrices train
 } Weights;
 
-// Once the table is whole: either its parameters train, or the adapters alone.
-void weights_choose_trained(Weights *weights, const LoraOptions *lora, uint32_t seed);
+// Once the table is whole: either its parameters train, or their adapters alone, but none that `frozen` marks.
+void weights_choose_trained(Weights *weights, const bool *frozen, const LoraOptions *lora, uint32_t seed);
+void weights_freeze_all(Weights *weights);  // the adapters too
+
+// Whether one of the table's parameters, or its adapter, trains.
+bool weights_train(const Weights *weights, int parameter);
+
+// A unit's matrices, with those of its frozen part: all of their elements, and those that train.
+typedef struct {
+    double all, trained;
+} UnitElements;
+UnitElements unit_elements(const Weights *weights, int unit);
+
 static inline bool weights_are_frozen(const Weights *weights) { return weights->trained != &weights->of_model; }
 
 // As for fsdp_lay_out() and fsdp_start().
@@ -29,7 +41,7 @@ void weights_start(Weights *weights);
 // A unit while it is whole on this rank. Gradients are NULL unless they were asked for and something trains.
 typedef struct {
     int index;
-    UnitWeights weights;
+    UnitWeights weights, frozen_part;
     floatX *gradient;
     floatX *adapters, *adapter_gradient;
 } Unit;

@@ -30,6 +30,8 @@ def download(name: str, folder: Path, revision: str | None, weights: bool) -> No
         raise RunError(f"{name}: no config.json arrived in {folder}: the hub cannot be reached, or this is no model")
     if weights and not any(folder.glob("*.safetensors")):
         raise InputError(f"{name}: expected *.safetensors weights in {folder}, found none")
+    (folder / ".cache").mkdir(exist_ok=True)
+    (folder / ".cache/hub_name").write_text(f"{name}\n")  # for an export to name its base
     print(printable(f"{name} is in {folder}"))
 
 

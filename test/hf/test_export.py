@@ -46,6 +46,7 @@ def test_training_changes_the_text_tensors_and_nothing_else(cpu_build, precision
     out = trainer.train("--steps", 2, "--lr", 0.01, "--save-every", 2).out
     found, source = contents(out / "model"), contents(trainer.model)
     assert split_safetensors(found.pop("model.safetensors"))[0] == split_safetensors(source.pop("model.safetensors"))[0]
+    assert found.pop("README.md")
     assert found == source
     before, state = flat_tensors(trainer.model / "model.safetensors"), read_state(checkpoint(out, 2))
     for name, values in flat_tensors(out / "model/model.safetensors").items():
@@ -96,7 +97,9 @@ def test_any_checkpoint_exports_what_the_run_would_have_at_that_step(cpu_build, 
     longer = trainer.train("--steps", 4, "--save-every", 2, *flags, model=model, ranks=2)
     export = [trainer.program, "--model", model, "--export-from", checkpoint(longer.out, 2), "--out", tmp_path]
     execute(export).succeeded()  # it needs no data
-    assert contents(tmp_path / "model") == contents(short.out / "model") != contents(longer.out / "model")
+    exported, of_short, of_longer = (contents(out / "model") for out in (tmp_path, short.out, longer.out))
+    assert exported.pop("README.md") == of_short.pop("README.md").replace(b"--steps 2", b"--steps 4")
+    assert exported == of_short != {name: of_longer[name] for name in of_short}
 
 
 def test_export_from_refuses_what_would_give_a_wrong_model_or_lose_one(cpu, tiny_model, tmp_path):

@@ -86,7 +86,7 @@ def test_the_scales_follow_the_weights_on_every_rank(cpu, tiny_model):
     model, val = tiny_model(dtype="F32"), random_rows([40, 20], SMALL.vocabulary)
     run = cpu.train("--fp8", "--steps", 3, "--lr", 0.5, "--schedule", "constant", model=model, val=val, ranks=2)
     afresh = cpu.train("--fp8", "--steps", 0, model=run.out / "model", val=val)
-    assert run.series("val_loss") == pytest.approx(afresh.series("val_loss"), rel=1e-7)
+    assert run.series("val_loss")[-1:] == pytest.approx(afresh.series("val_loss"), rel=1e-7)
 
 
 def test_layers_travel_as_one_byte_a_weight(cpu_bf16, tiny_model):

@@ -24,7 +24,7 @@ def test_each_step_has_a_line_and_a_record(cpu):
     assert all(line.keys() >= STEP_KEYS and line["tokens_per_second"] > 0 for line in steps)
     assert sum(run.series("tokens")) == count_tokens(ROWS)
     assert sum(run.series("supervised_tokens")) == count_targets(ROWS)
-    assert [line["step"] for line in run.metrics if line.keys() == {"step", "val_loss"}] == [3, 4]
+    assert [line["step"] for line in run.metrics if line.keys() == {"step", "val_loss", "val_accuracy"}] == [0, 3, 4]
 
     printed = re.findall(r"(?m)^step (\d)/4 \| loss (\S+) \| grad norm (\S+) .* tokens/s \| MFU .* left$", run.stdout)
     assert printed == [(str(line["step"]), f"{line['loss']:.4f}", f"{line['grad_norm']:.3f}") for line in steps]
@@ -33,7 +33,7 @@ def test_each_step_has_a_line_and_a_record(cpu):
 def test_steps_win_over_epochs_and_zero_only_evaluates(cpu):
     assert cpu.train("--epochs", 1, "--steps", 9).series("step") == list(range(1, 10))
     run = cpu.train("--epochs", 3, "--steps", 0, val=ROWS[:2])
-    assert [list(line) for line in run.metrics[:-1]] == [["step", "val_loss"]]
+    assert [list(line) for line in run.metrics[:-1]] == [["step", "val_loss", "val_accuracy"]]
     assert (run.out / "model/model.safetensors").exists()
 
 

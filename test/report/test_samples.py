@@ -4,6 +4,7 @@ import json
 
 import pytest
 from helpers import ROWS, SMALL, edit_json
+from kill_and_resume import forget_finish
 from tokenizers import Tokenizer
 from trainer import random_rows
 
@@ -100,6 +101,7 @@ def test_a_resumed_run_has_each_sample_once_and_a_new_run_none_of_the_old(cpu):
     data = cpu.shards(ROWS)
     whole = cpu.train(*flags, data=data)
     expected = samples(whole)
+    forget_finish(whole.out)
     resumed = cpu.train(*flags, "--resume", data=data, out=whole.out)
     assert resumed.series("resumed_from") == [4]
     assert samples(resumed) == expected

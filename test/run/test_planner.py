@@ -37,7 +37,8 @@ def test_the_parts_add_up_and_a_parameter_takes_nine_bytes(plan):
     finished = plan()
     parts = part_bytes(finished)
     assert f"{PARAMETERS:,} parameters" in finished.stdout
-    assert finished.summary == {"peak_gib": pytest.approx(sum(parts.values()) / 2**30, abs=1e-3), "fits": True}
+    assert finished.summary["peak_gib"] == pytest.approx(sum(parts.values()) / 2**30, abs=1e-3)
+    assert finished.summary["fits"] is True
     state = parts["weights"] + parts["gradients"] + parts["optimizer state"]
     assert state == pytest.approx(9 * PARAMETERS / 8, rel=0.005)
 

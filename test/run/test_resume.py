@@ -132,7 +132,7 @@ def test_what_would_change_the_run_is_refused_by_name(cpu, data, whole, tiny_mod
 
 def test_the_model_the_data_and_the_run_may_move(cpu, data, whole, model_copy, tmp_path):
     moved = shutil.copytree(data, tmp_path / 'd\udce9j\udce0 "vu"')  # not UTF-8, and it goes into JSON
-    out, model = cut_back(whole, tmp_path / "out", 14), model_copy()
+    out, model = cut_back(whole, tmp_path / "out", 14), model_copy().rename(tmp_path / cpu.model.name)
     cpu.train(*TRAINING, *ONE_STEP, "--resume", model=model, data=moved, out=out)
     assert_same_run(cpu.train(*TRAINING, "--resume", model=model, data=moved, out=out), whole)
 

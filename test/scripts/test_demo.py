@@ -17,7 +17,7 @@ def demo(cpu, tmp_path):
 
 
 def validation_losses(finished):
-    return [float(loss) for loss in re.findall(r"validation loss (\S+)", finished.stdout)]
+    return [float(loss) for loss in re.findall(r"(?m)^validation loss (\S+)", finished.stdout)]
 
 
 def test_without_the_hub_it_says_so_and_trains_a_tiny_qwen(demo, tmp_path):

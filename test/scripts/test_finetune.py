@@ -44,7 +44,7 @@ def test_spaces_and_quotes_reach_the_tokenizer_and_every_rank(finetune, cpu, tmp
     finished = finetune(model, chats, "--val", chats, "--ranks=2", "--out", out, "--tokens", 200, "--steps=2")
     run = Run(**vars(finished.succeeded()), out=tmp_path / out)
     assert "2 ranks" in run.stdout
-    assert (len(run.series("loss")), len(run.series("val_loss"))) == (2, 1)
+    assert (len(run.series("loss")), len(run.series("val_loss"))) == (2, 2)
     assert (run.out / "model/model.safetensors").exists()
 
 
@@ -91,6 +91,8 @@ def test_names_on_the_hub_are_found_in_its_cache(finetune, cpu, tmp_path):
         ([None, CHATS, "--launcher", "absent -n 2"], "found no absent"),
         ([None, ROOT / "Makefile"], "Makefile"),
         ([None, CHATS, "--track", "paper"], "--track: invalid choice"),
+        ([None, CHATS, "--track", "wandb", "--eval-only"], "writes none unless"),
+        ([None, CHATS, "--keep-best"], "--keep-best needs validation data"),
     ],
 )
 def test_bad_input_gets_one_message(finetune, cpu, tmp_path, words, message):
@@ -107,7 +109,7 @@ def test_the_cuda_build_gets_one_rank_a_gpu(finetune, cpu, tmp_path):
     )
     execute(["cc", "-shared", "-fPIC", "cuda.c", "-o", "libcuda.so.1"], cwd=tmp_path).succeeded()
     script(tmp_path / "mpirun", 'echo "launched $1 $2"; exit 7')
-    trainer = script(tmp_path / "trainer", "echo cuBLASLt 13")
+    trainer = script(tmp_path / "trainer", "echo cuBLASLt 13; echo {}")
     finished = finetune(cpu.model, cpu.shards(), trainer=trainer, LD_LIBRARY_PATH=str(tmp_path))
     assert (finished.status, finished.stdout.splitlines()[-1]) == (7, "launched -np 5")
 
@@ -121,7 +123,7 @@ def test_the_slurm_example_launches_through_srun_and_resumes(finetune, cpu, tmp_
     assert "2 ranks" in finetune(*words, "--time-limit", 1e-9, start=[spooled]).succeeded().stdout
     finetune(*words, start=[spooled]).succeeded()
     records = map(json.loads, (tmp_path / AWKWARD / "metrics.jsonl").read_text().splitlines())
-    assert [record.get("step", "resumed") for record in records] == [1, "resumed", 2]
+    assert [record.get("step", "resumed") for record in records if "finished" not in record] == [1, "resumed", 2]
 
 
 def test_small_data_gets_many_steps_and_a_resumed_run_keeps_its_own(finetune, cpu, tmp_path):
@@ -136,6 +138,9 @@ def test_small_data_gets_many_steps_and_a_resumed_run_keeps_its_own(finetune, cp
     assert chosen(*of_8, "--batch", 8) == ("--tokens 512", "15 steps at --batch 8")
     assert chosen(*of_8, "--tokens=128") == ("", "75 steps at --batch 8")
     assert chosen(*of_8, "--tokens", 8192, "--batch", 8) == ("", "1 steps at --batch 8")
+
+    (tmp_path / "flags.json").write_text('{"tokens": 256, "world": 8, "plan": true}')
+    assert chosen("--config", "flags.json") == ("--batch 4 (of 8 ranks, 4 will have no pack)", "75 steps at --batch 4")
 
     one_step = ("--resume", "--time-limit", 1e-9)
     assert chosen(*one_step) == ("--tokens 1152 --batch 1", "55 steps at --batch 1")

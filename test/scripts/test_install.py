@@ -35,7 +35,7 @@ def run_demo_job(finetune, model, work):
     flags = ["--val", chats / "val.jsonl", "--tokens", 256, "--steps", 2, "--eval-every", 1, "--lr", 2e-3, "--ranks", 2]
     finished = execute([finetune, model, chats / "train.jsonl", *flags], cwd=work, env=OFFLINE).succeeded()
     run = Run(**vars(finished), out=work / "out")
-    first, second = run.series("val_loss")
+    _, first, second = run.series("val_loss")
     assert second < first
     assert (run.out / "model/model.safetensors").exists()
     return run

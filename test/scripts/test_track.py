@@ -109,6 +109,14 @@ def test_mlflow_gets_each_step_once_across_a_resume(cpu, mlflow_run, tmp_path):
     assert history(*mlflow_run(count=2), "loss") == series(records_of(out), "loss")
 
 
+def test_an_evaluation_alone_is_a_finished_run(cpu, mlflow_run):
+    out = cpu.train("--eval-only").out
+    send_to_mlflow(out)
+    client, run = mlflow_run()
+    assert history(client, run, "val_accuracy") == series(records_of(out), "val_accuracy") != []
+    assert run.info.status == "FINISHED"
+
+
 def test_gpu_health_arrives_whole_although_an_answer_is_lost(mlflow_run, tmp_path, monkeypatch):
     gpus = [{"power_w": 600 + rank, "memory_gib": None, "throttle": ["hw_thermal"] * rank} for rank in range(8)]
     lines = [json.dumps({"step": step, "loss": 1 / step, "gpus": gpus}) + "\n" for step in range(1, 81)]

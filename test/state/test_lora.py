@@ -80,7 +80,7 @@ def test_no_merge_and_starting_from_the_adapter(cpu):
     first = cpu.train(*TRAINING, "--no-merge", "--lora-modules", "layers.0.mlp.up_proj,v_proj", val=ROWS[:3])
     assert not (first.out / "model").exists()
     again = cpu.train("--lora-from", first.out / "adapter", "--steps", 0, val=ROWS[:3])
-    assert again.series("val_loss") == first.series("val_loss")
+    assert again.series("val_loss") == first.series("val_loss")[-1:]
     for name in ("adapter_config.json", "adapter_model.safetensors"):
         assert (again.out / "adapter" / name).read_bytes() == (first.out / "adapter" / name).read_bytes()
 
