@@ -27,8 +27,9 @@ from trainer import ROOT, CheckFailed, Run, execute, random_rows, started, under
 RANKS = 3
 SAVE_EVERY = 2
 MODEL = replace(PRESETS["qwen3_5"], layers=2, attention_interval=2, hidden=16, ffn=16, heads=1, kv_heads=1, key_heads=1)
-# The longest delay after the start of each phase, in seconds: about as long as the phase lasts.
-DELAYS = {"start-up": 0.5, "step": 0.04, "save": 0.03, "export": 0.008}
+# The longest delay after the start of each phase, about as long as the phase lasts: in seconds, and in steps.
+DELAYS = {"start-up": (0.5, 0), "step": (0, 1), "save": (0, 2), "export": (0.008, 0)}
+SHARE_LET_ON = 0.25  # of the launches may first make a checkpoint, or the run would never get anywhere
 AIMS = ["start-up", "step", "save", "step", "save", "export"]
 
 
@@ -56,7 +57,7 @@ def wait_until(condition: Callable[[], object], what: str, seconds: float = 120)
     while not condition():
         if time.monotonic() > deadline:
             raise CheckFailed(f"waited {seconds} s for {what}")
-        time.sleep(0.001)
+        time.sleep(0.002)
 
 
 def contents(folder: Path, pattern: str = "**/*") -> dict[str, bytes]:
@@ -118,10 +119,15 @@ def forget_finish(out: Path) -> None:
         metrics.write_bytes(metrics.read_bytes().partition(b'{"finished"')[0])
 
 
-def start_and_kill(command: list[object], out: Path, aim: str, generator: random.Random) -> str | None:
+def start_and_kill(
+    command: list[object], out: Path, aim: str, generator: random.Random, step_seconds: float
+) -> str | None:
     """The phase in which the run died, or None if it finished first."""
     launch = Launch(out, change_time(out / "run.json"))
-    delay, victim = generator.uniform(0, DELAYS[aim]), generator.randrange(2 * RANKS)
+    seconds, steps = DELAYS[aim]
+    delay, victim = generator.uniform(0, seconds + steps * step_seconds), generator.randrange(2 * RANKS)
+    newest = max(saved_steps(out), default=0)
+    awaited = newest + 1 if aim in ("step", "save") and generator.random() < SHARE_LET_ON else 0
     # mpirun neither waits before it ends the other ranks, nor leaves their shared memory in /dev/shm.
     settings = {"OMPI_MCA_odls_base_sigkill_timeout": "0", "OMPI_MCA_btl_vader_backing_directory": str(out.parent)}
     with started(command, env=settings) as launcher:
@@ -132,7 +138,9 @@ def start_and_kill(command: list[object], out: Path, aim: str, generator: random
             assert launcher.stdout
             with contextlib.suppress(BlockingIOError):
                 os.read(launcher.stdout.fileno(), 1 << 16)  # or a full pipe would stall the run
-            return launcher.poll() is not None or launch.phase() == aim
+            return launcher.poll() is not None or (
+                max(saved_steps(out), default=0) >= awaited and launch.phase() == aim
+            )
 
         wait_until(has_reached_aim, f"the {aim}", 600)
         time.sleep(delay)
@@ -167,7 +175,7 @@ def kill_and_resume(trainer: Path, work: Path, kills: int, seed: int) -> Counter
     write_shards(work / "data", "train", rows)
     write_shards(work / "data", "val", rows[:3])
     flags = ["--model", model, "--data", work / "data", "--tokens", 64, "--batch", 4, "--lr", 1e-3, "--resume"]
-    flags += ["--steps", 2 * kills + 1, "--save-every", SAVE_EVERY, "--eval-every", 3 * SAVE_EVERY]
+    flags += ["--steps", kills + 5, "--save-every", SAVE_EVERY, "--eval-every", 3 * SAVE_EVERY]
     command = under_mpirun([trainer, *flags], RANKS)
 
     def run_to_the_end(out: Path, *more_flags: object) -> Run:
@@ -176,6 +184,7 @@ def kill_and_resume(trainer: Path, work: Path, kills: int, seed: int) -> Counter
     reference = run_to_the_end(work / "undisturbed", "--keep-checkpoints", 1 << 20)
     if "in the background" not in reference.stdout:
         raise CheckFailed(f"the run did not save in the background:\n{reference.stdout[:2000]}")
+    step_seconds = reference.metrics[-1]["steps_seconds"] / reference.metrics[-1]["steps"]
     out = work / "killed"
     aims = [AIMS[i % len(AIMS)] for i in range(kills)]
     generator.shuffle(aims)
@@ -185,7 +194,7 @@ def kill_and_resume(trainer: Path, work: Path, kills: int, seed: int) -> Counter
         before, phase = saved_steps(out), None
         for _ in range(20):
             forget_finish(out)
-            phase = start_and_kill([*command, "--out", out], out, aim, generator)
+            phase = start_and_kill([*command, "--out", out], out, aim, generator, step_seconds)
             require_nothing_broken_looks_whole(out, reference.out)
             if phase:
                 break
@@ -195,6 +204,8 @@ def kill_and_resume(trainer: Path, work: Path, kills: int, seed: int) -> Counter
         if max(saved_steps(out), default=0) < max(before, default=0):
             raise CheckFailed(f"a kill during the {phase} lost the checkpoint of step {max(before)}")
         phases[phase] += 1
+        if phases.total() % 100 == 0:
+            print(f"{phases.total()} kills so far, at step {max(saved_steps(out), default=0)}", flush=True)
 
     resumed = run_to_the_end(out)
     require_nothing_broken_looks_whole(out, reference.out)
