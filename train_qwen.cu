@@ -50,7 +50,6 @@
 #include "lib/report/health.h"
 #include "lib/report/profile_table.h"
 #include "lib/run/bench.h"
-#include "lib/run/best.h"
 #include "lib/run/disk_space.h"
 #include "lib/run/eval_only.h"
 #include "lib/run/freeze.h"
@@ -1039,10 +1038,10 @@ static void fine_tune(Model *model, Options *options, const Device *device, RunD
     double last_loss = 0;
     for (int step = first_step;; step++) {
         bool is_last = step == n_steps;
-        if (evaluation_is_due(&run)) {
+        if (run_evaluates(&run)) {
             Score score = evaluate(model, &data->validation, 0);
             last_loss = score.loss;
-            if (!best_take_evaluation(&run, score)) is_last = true;  // --patience has run out
+            if (!run_takes_evaluation(&run, score)) is_last = true;  // --patience has run out
         } else if (is_last && step > 0) {
             last_loss = evaluate(model, &data->train, step - 1).loss;  // no later step would show a ruinous update
         }

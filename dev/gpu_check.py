@@ -253,6 +253,27 @@ def check_fp8_ranks(part: Part, *mode: object) -> str:
     return summary
 
 
+def check_freezing(part: Part) -> str:
+    """What trains gets the gradient that it gets when all does, and an evaluation alone gives a run's first."""
+    from safetensors.numpy import load_file  # it comes with transformers, which most parts do without
+
+    flags = part.prepare_random(packs=2)
+    write_shards(part.work / "data", "val", trainer.random_rows([100, 200], SMALL_QWEN.vocabulary, seed=1))
+    frozen = "*.embed_tokens.*,*.layers.0.input_layernorm.*,*.down_proj.*,*.up_proj.*,*.k_proj.*,*.in_proj_z.*,*.A_log"
+    whole = part.train("whole", *flags, "--steps", 1, "--dump-grads", "whole.safetensors")
+    part.train("some", *flags, "--steps", 1, "--dump-grads", "some.safetensors", "--freeze", frozen)
+    part.train(
+        "top", *flags, "--steps", 1, "--dump-grads", "top.safetensors", "--freeze", "*.embed_tokens.*,*.layers.0.*"
+    )
+    expected = load_file(part.work / "whole.safetensors")
+    found = [item for name in ("some", "top") for item in load_file(part.work / f"{name}.safetensors").items()]
+    different = [name for name, gradient in found if gradient.tobytes() != expected[name].tobytes()]
+    require(not different, f"other gradients than without --freeze: {', '.join(different)}")
+    alone = part.train("alone", *flags, "--eval-only")
+    require(alone.metrics == whole.metrics[:1], f"--eval-only gave {alone.metrics}, and a run {whole.metrics[0]}")
+    return f"{len(found)} gradients have the same bits"
+
+
 def check_same_bits(part: Part, *mode: object) -> str:
     flags = (*part.prepare_random(packs=4), *mode, "--steps", 2, "--batch", 2, "--lr", 1e-3)
     first = part.train("first", *flags, "--recompute", "none", "--dump-grads", "first.safetensors")
@@ -308,6 +329,7 @@ PARTS: dict[str, Callable[[Part], str]] = {
     "memcheck-fp8-lora": lambda part: check_training_memory(part, "--fp8", "--lora-rank", 3),
     "bits-repeat": check_same_bits,
     "bits-fp8": lambda part: check_same_bits(part, "--fp8"),
+    "bits-freeze": check_freezing,
     "bits-resume": check_resuming,
     "model-qwen3_5": partial(check_against_transformers, spec=PRESETS["qwen3_5"]),
     "model-lora": check_adapters,

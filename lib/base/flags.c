@@ -165,14 +165,22 @@ static void set_value(Flag *flag, const char *text) {
         *(Amount *)flag->value = parse_amount(flag, text);
     } else if (flag->kind == FLAG_LIST && flag->given) {
         char *longer = format_text("%s,%s", *(const char **)flag->value, text);
-        free(flag->joined);
-        *(const char **)flag->value = flag->joined = longer;
+        free(flag->own_text);
+        *(const char **)flag->value = flag->own_text = longer;
     } else if (flag->kind == FLAG_CHOICE) {
         *(int *)flag->value = parse_choice(flag, text);
     } else {
         *(const char **)flag->value = text;
     }
     flag->given = true;
+}
+
+void flag_set(Flag *flag, const char *text) {
+    set_value(flag, text);
+    if (!flag_is_text(flag)) return;
+    char *copy = format_text("%s", *(const char **)flag->value);
+    free(flag->own_text);
+    *(const char **)flag->value = flag->own_text = copy;
 }
 
 static bool is_long_flag(const char *argument) { return strncmp(argument, "--", 2) == 0; }

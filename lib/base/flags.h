@@ -41,7 +41,7 @@ typedef struct {
     void *value;
     double min, max;            // both allowed
     const char *default_words;  // shown in place of the default
-    char *joined;               // a repeated list
+    char *own_text;             // what a text points to, where that is no argument
 } Flag;
 
 static inline bool flag_is_text(const Flag *flag) { return flag->kind == FLAG_TEXT || flag->kind == FLAG_LIST; }
@@ -59,6 +59,7 @@ Flag flag_default_as(Flag flag, const char *words);
 // Returns false, with nothing changed, if --help or -h is among the arguments. Of a repeated flag the last counts, but
 // a list grows.
 bool flags_parse(Flag *flags, int n_flags, int argc, char **argv);
+void flag_set(Flag *flag, const char *text);                                 // as if given; `text` need not last
 const Flag *flag_find(const Flag *flags, int n_flags, const char *name);     // or NULL
 const char *flag_nearest(const Flag *flags, int n_flags, const char *name);  // for one that is misspelt
 bool flag_given(const Flag *flags, int n_flags, const char *name);

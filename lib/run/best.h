@@ -1,21 +1,28 @@
-// What a run makes of its evaluations: --keep-best and --patience. All ranks call these.
+// The rules of --keep-best and --patience. All ranks call these.
 //
 // The best weights are an ordinary checkpoint, which pruning spares. Those of step 0 need none.
 #pragma once
 
-#include "lib/run/run.h"
+#include "lib/run/history.h"
+#include "lib/run/options.h"
+#include "lib/state/checkpoint.h"
 
 BEGIN_C_LINKAGE
 
-// Once the run's length is known. Refuses the two flags without validation data.
-void best_start(Run *run);
+typedef struct {
+    const Options *options;
+    History *history;
+    const char *checkpoints;  // the folder
+    int eval_every;           // 0: before the first step and after the last only
+    Source first_weights;     // set by whoever loads them
+    Checkpoint exported;      // for the caller to close
+} Best;
 
-// With validation data: before the first step, after every so many, and after the last.
-bool evaluation_is_due(const Run *run);
+// Refuses the two flags without validation data, and forgets a best step whose weights are gone.
+Best best_start(const Options *options, History *history, const char *checkpoints, int n_steps);
 
-// Reports an evaluation of the present weights, and saves them if they are to be kept. Returns false if patience has
-// run out.
-bool best_take_evaluation(Run *run, Score score);
+int best_step_to_keep(const Best *best);  // -1 for none
+bool best_ends_run(const Best *best);     // after an evaluation; it says so
 
 typedef struct {
     Source weights;
@@ -23,6 +30,6 @@ typedef struct {
 } ChosenWeights;
 
 // With --keep-best, this replaces the last weights by the best, whose save must have ended. It talks to no other rank.
-void best_choose_export(Run *run, ChosenWeights *chosen);
+void best_choose_export(Best *best, ChosenWeights *chosen);
 
 END_C_LINKAGE

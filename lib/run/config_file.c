@@ -2,9 +2,11 @@
 
 #include <ctype.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "lib/base/error.h"
 #include "lib/base/files.h"
+#include "lib/base/json.h"
 #include "lib/ranks/ranks.h"
 
 #define MAX_CONFIG_BYTES (1 << 20)
@@ -52,23 +54,23 @@ static char *value_text(const Json *member) {
 }
 
 typedef struct {
-    Options *options;
-    const char *name, *value;
+    Flag *flag;
+    const char *value;
 } Setting;
 
 static void set_flag(void *context) {
     Setting *setting = context;
-    options_set(setting->options, setting->name, setting->value);
+    flag_set(setting->flag, setting->value);
 }
 
 // A run.json has every flag, and says "not given" with a default that could not be typed: "steps": -1.
-static void take_member(Options *options, const Json *member, const Flag *flag, bool is_of_run) {
+static void take_member(Flag *flag, const Json *member, bool is_of_run) {
     if (member->type == JSON_NULL) return;
     char *value = value_text(member), *unchanged = flag_value_text(flag, 1, flag->name);
     if (flag_is_text(flag) && member->type != JSON_ARRAY) json_string(member);  // refuses true, and numbers
     bool says_nothing = is_of_run && strcmp(value, unchanged) == 0 &&
                         (flag->kind == FLAG_SWITCH || (member->type == JSON_NUMBER && json_double(member) < flag->min));
-    Setting setting = {options, flag->name, value};
+    Setting setting = {flag, value};
     Failure failure;
     if (!says_nothing && !try_call(set_flag, &setting, &failure)) {
         fail_input("%s, line %d: %s", member->file, member->line, failure.message);
@@ -78,48 +80,51 @@ static void take_member(Options *options, const Json *member, const Flag *flag, 
 
 // What a run did about its --out was for that one start: taken over, "overwrite" would delete the run. And --eval-only
 // takes a run's model and data, but has no use for its folder or for how it trained.
-static bool is_left_behind(const char *name, const Options *options) {
+static bool is_left_behind(const char *name, bool only_evaluates) {
     const char *names[] = {"overwrite", "resume", "config", "dump-grads", "out", "keep-best", "patience", "freeze"};
-    for (int i = 0; i < (options->eval_only ? COUNT_OF(names) : 4); i++) {
+    for (int i = 0; i < (only_evaluates ? COUNT_OF(names) : 4); i++) {
         if (strcmp(name, names[i]) == 0) return true;
     }
     return false;
 }
 
-void config_file_apply(Options *options) {
-    Reading reading = {options->config, NULL};
+void config_file_apply(Flag *flags, int n_flags, const char *path) {
+    Reading reading = {path, NULL};
     Failure failure;
     if (!try_call(read_object, &reading, &failure)) {
         fail_input("--config: %s It takes JSON in UTF-8, such as {\"lr\": 1e-4, \"fp8\": true}.", failure.message);
     }
     const Json *of_run = json_find(reading.root, "program") ? json_get(reading.root, "options") : NULL;
     const Json *members = of_run ? json_object(of_run) : reading.root;
-    bool *is_in_file = allocate(options->n_flags, sizeof *is_in_file);
-    bool has_own_length = option_given(options, "epochs");  // which the file's "steps" would override
+    bool *is_in_file = allocate(n_flags, sizeof *is_in_file);
+    const bool only_evaluates = *(const bool *)flag_find(flags, n_flags, "eval-only")->value;
+    const bool has_own_length = flag_given(flags, n_flags, "epochs");  // which the file's "steps" would override
     for (const Json *member = members->items; member < members->items + members->count; member++) {
         char *name = flag_name(member);
-        const Flag *flag = flag_find(options->flags, options->n_flags, name);
+        const Flag *flag = flag_find(flags, n_flags, name);
         if (!flag) {
             json_fail(member, "there is no such flag. Did you mean \"%s\"? docs/switching.md has other tools' names.",
-                      flag_nearest(options->flags, options->n_flags, name));
+                      flag_nearest(flags, n_flags, name));
         }
-        if (is_in_file[flag - options->flags]) json_fail(member, "--%s is in this file twice.", name);
-        is_in_file[flag - options->flags] = true;
+        if (is_in_file[flag - flags]) json_fail(member, "--%s is in this file twice.", name);
+        is_in_file[flag - flags] = true;
         if (!of_run && strcmp(name, "config") == 0) json_fail(member, "one such file cannot name another.");
         bool is_overridden = flag->given || (has_own_length && strcmp(name, "steps") == 0);
-        if (!is_overridden && !(of_run && is_left_behind(name, options))) take_member(options, member, flag, of_run);
+        if (!is_overridden && !(of_run && is_left_behind(name, only_evaluates))) {
+            take_member(&flags[flag - flags], member, of_run);
+        }
         free(name);
     }
     free(is_in_file);
     json_free(reading.root);
 }
 
-void config_file_print(const Options *options) {
+void config_file_print(const Flag *flags, int n_flags) {
     if (this_rank() != 0) return;
-    Flag *given = allocate(options->n_flags, sizeof *given);
+    Flag *given = allocate(n_flags, sizeof *given);
     int count = 0;
-    for (const Flag *flag = options->flags; flag < options->flags + options->n_flags; flag++) {
-        if (flag->given && flag->value != &options->config && flag->value != &options->print_config) {
+    for (const Flag *flag = flags; flag < flags + n_flags; flag++) {
+        if (flag->given && strcmp(flag->name, "config") != 0 && strcmp(flag->name, "print-config") != 0) {
             given[count++] = *flag;
         }
     }

@@ -125,10 +125,7 @@ bool option_given(const Options *options, const char *name) {
 }
 
 void options_set(Options *options, const char *name, const char *value) {
-    char *argument = format_text("--%s=%s", name, value), *arguments[] = {NULL, argument};
-    flags_parse(options->flags, options->n_flags, COUNT_OF(arguments), arguments);
-    options->set_texts = reallocate(options->set_texts, options->n_set_texts + 1, sizeof argument);
-    options->set_texts[options->n_set_texts++] = argument;
+    flag_set(&options->flags[flag_find(options->flags, options->n_flags, name) - options->flags], value);
 }
 
 // Takes `value`, and frees it.
@@ -213,9 +210,9 @@ bool options_parse(Options *options, int argc, char **argv) {
         if (this_rank() == 0) flags_print_help(stdout, options->flags, options->n_flags);
         return false;
     }
-    if (options->config) config_file_apply(options);
+    if (options->config) config_file_apply(options->flags, options->n_flags, options->config);
     if (options->print_config) {
-        config_file_print(options);
+        config_file_print(options->flags, options->n_flags);
         return false;
     }
     if (options->version) {

@@ -39,9 +39,8 @@ typedef struct {
     bool eval_only, plan, print_config, bench, profile, self_check, version;
     double link_gbs;
 
-    Flag *flags;       // they point into this struct, so it is never copied
-    char **set_texts;  // what options_set() made, which text flags point into
-    int n_flags, n_set_texts;
+    Flag *flags;  // they point into this struct, so it is never copied
+    int n_flags;
 } Options;
 
 // Returns false if it has printed the help or the version, and there is nothing more to do.

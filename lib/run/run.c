@@ -8,7 +8,6 @@
 #include "lib/base/version.h"
 #include "lib/ranks/ranks.h"
 #include "lib/ranks/watchdog.h"
-#include "lib/run/best.h"
 #include "lib/run/checkpoint_folder.h"
 #include "lib/run/disk_space.h"
 #include "lib/run/out_folder.h"
@@ -85,7 +84,7 @@ static Serving plan_serving(const Options *options, const Json *description) {
 }
 
 Run run_open(Options *options, const ModelFiles *source, const Dataset *train, const Dataset *validation) {
-    Run run = {options, source, .checkpoints = format_text("%s/checkpoints", options->out), .spared_step = -1};
+    Run run = {options, source, .checkpoints = format_text("%s/checkpoints", options->out)};
     inputs_add_model(&run.model_inputs, source);
     inputs_add_shards(&run.data_inputs, train);
     inputs_add_shards(&run.data_inputs, validation);
@@ -145,7 +144,7 @@ void run_check(Run *run, int n_steps, const Outputs *outputs) {
             n_steps, run->resumed.folder);
     }
     run->n_steps = n_steps;
-    best_start(run);
+    run->best = best_start(run->options, &run->history, run->checkpoints, n_steps);
     if (this_rank() == 0) {
         DiskUse use = {checkpoint_bytes(outputs_trained_table(outputs), sizeof(floatX), rank_count()),
                        outputs_bytes(outputs), step, n_steps,
@@ -197,7 +196,7 @@ static void load(Run *run, State *model, State *trained, Source fresh_weights) {
 void run_start(Run *run, State *model, State *trained, Source fresh_weights, double peak_flops) {
     const char *out = run->options->out;
     bool replaces = replaces_run(run);
-    run->fresh_weights = fresh_weights;
+    run->best.first_weights = fresh_weights;
     load(run, model, trained, fresh_weights);
     checkpoint_close(&run->resumed);
     if (this_rank() == 0) {
@@ -223,7 +222,7 @@ static void save(Run *run, bool in_background, int keep) {
     if (run->progress.step != run->saved_step) {
         char *history = history_as_json(&run->history);
         char *json = format_text("{\"history\": %s,\n  %s", history, run->description + 1);
-        saver_begin(&run->saver, (Save){run->progress, json, keep, run->spared_step, in_background});
+        saver_begin(&run->saver, (Save){run->progress, json, keep, best_step_to_keep(&run->best), in_background});
         free(history), free(json);
     }
     run->saved_step = run->progress.step;
@@ -231,7 +230,20 @@ static void save(Run *run, bool in_background, int keep) {
     run->owes_save = false;
 }
 
-void run_save(Run *run) { save(run, true, run->options->keep_checkpoints); }
+static void save_in_background(Run *run) { save(run, true, run->options->keep_checkpoints); }
+
+bool run_evaluates(const Run *run) {
+    const int step = run->progress.step, every = run->best.eval_every;
+    return run->history.validation.examples > 0 && (step == 0 || step == run->n_steps || (every && step % every == 0));
+}
+
+bool run_takes_evaluation(Run *run, Score score) {
+    score.step = run->progress.step;
+    metrics_validation(&run->metrics, score.step, score.loss, score.accuracy);
+    history_add_evaluation(&run->history, score);
+    if (best_step_to_keep(&run->best) == score.step) save_in_background(run);
+    return score.step == run->n_steps || !best_ends_run(&run->best);
+}
 
 // What has been trained outlives the failure, and pushes no checkpoint out.
 static NO_RETURN void save_and_fail(Run *run, const Failure *failure) {
@@ -304,7 +316,7 @@ bool run_goes_on(Run *run) {
     if (votes[SAVE_IS_NEAR] > 0) saver_expect_save(&run->saver);
     run->owes_save |= votes[SAVE_IS_DUE] > 0 || (o->save_every > 0 && run->progress.step % o->save_every == 0);
     // After a bad step the weights are in doubt, and must not push good checkpoints out.
-    if (run->owes_save && run->progress.bad_steps == 0) run_save(run);
+    if (run->owes_save && run->progress.bad_steps == 0) save_in_background(run);
     return true;
 }
 
@@ -312,13 +324,13 @@ bool run_goes_on(Run *run) {
 // Ending
 
 typedef struct {
-    Run *run;
+    Best *best;
     ChosenWeights chosen;
 } Choice;
 
 static void choose_export(void *context) {
     Choice *choice = context;
-    best_choose_export(choice->run, &choice->chosen);
+    best_choose_export(choice->best, &choice->chosen);
 }
 
 void run_finish(Run *run, const Outputs *outputs, Source trained, double last_loss) {
@@ -326,7 +338,7 @@ void run_finish(Run *run, const Outputs *outputs, Source trained, double last_lo
     wall_time_goes_to(TIME_EXPORT);
     require_same_data(run);
     Failure failure;
-    Choice choice = {run, {trained, {last_loss, NAN, run->progress.step}}};
+    Choice choice = {&run->best, {trained, {last_loss, NAN, run->progress.step}}};
     if (!ranks_try(choose_export, &choice, &failure)) save_and_fail(run, &failure);
     if (!isfinite(choice.chosen.score.loss)) {
         fail_run(
@@ -337,7 +349,7 @@ void run_finish(Run *run, const Outputs *outputs, Source trained, double last_lo
     if (!outputs_write(outputs, choice.chosen.weights, &card, &run->serving, &run->model_inputs, &failure)) {
         save_and_fail(run, &failure);
     }
-    checkpoint_close(&run->best);
+    checkpoint_close(&run->best.exported);
     saver_close(&run->saver);
     metrics_finish(&run->metrics, run->progress.step);
     wall_time_print();

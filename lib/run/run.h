@@ -4,6 +4,7 @@
 
 #include "lib/report/metrics.h"
 #include "lib/report/wall_time.h"
+#include "lib/run/best.h"
 #include "lib/run/outputs.h"
 #include "lib/run/saver.h"
 
@@ -16,18 +17,16 @@ typedef struct {
     Checkpoint resumed;  // its folder is NULL for a fresh start
     bool is_finished;    // before this program began: there is nothing to do
     Progress progress;
-    int n_steps, eval_every;
+    int n_steps;
     History history;
-    Source fresh_weights;
-    Checkpoint best;  // while it is exported
+    Best best;
     Metrics metrics;
     char *description;  // JSON: the model's and the data's fingerprints, the options, and the data's renderings
     Serving serving;
 
     char *checkpoints;  // the folder
     Saver saver;
-    int saved_step;   // of the newest checkpoint, whole or under way; 0 without one
-    int spared_step;  // pruning leaves its checkpoint; -1 for none
+    int saved_step;  // of the newest checkpoint, whole or under way; 0 without one
     double last_saved, last_step_ended;
     bool owes_save;
 } Run;
@@ -35,11 +34,11 @@ typedef struct {
 // Claims --out. With --resume it finds the checkpoint, and takes its options. Nothing in --out changes yet.
 Run run_open(Options *options, const ModelFiles *source, const Dataset *train, const Dataset *validation);
 
-// Refuses a run that would find the disk full, or that is past its end.
+// Refuses a run that would find the disk full, or that is past its end. From here on `run` must stay where it is.
 void run_check(Run *run, int n_steps, const Outputs *outputs);
 
 // Loads the model's state, and only then makes --out this run's. What trains is in `trained`, which may be `model`,
-// and comes from the checkpoint or else from `fresh_weights`. From here on `run` must stay where it is.
+// and comes from the checkpoint or else from `fresh_weights`.
 void run_start(Run *run, State *model, State *trained, Source fresh_weights, double peak_flops);
 
 // Counts a step and returns whether it may change the weights. If a shard has changed, it saves and ends the run.
@@ -49,8 +48,12 @@ bool run_accepts_step(Run *run, StepReport *report);
 // end it as a failure.
 bool run_goes_on(Run *run);
 
-// Starts to save the present step, unless that has been done.
-void run_save(Run *run);
+// With validation data, a run evaluates before its first step, after every so many, and after the last.
+bool run_evaluates(const Run *run);
+
+// Reports an evaluation of the present weights, and saves them if they are to be kept. Returns false if --patience has
+// run out.
+bool run_takes_evaluation(Run *run, Score score);
 
 // Exports `trained`, or with --keep-best the best weights, and records that the run has finished. `last_loss` is that
 // of the final weights on any data: if it is not finite the run fails. If the export fails, the run saves before it

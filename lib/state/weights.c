@@ -103,7 +103,7 @@ Linear unit_linear(const Weights *weights, const Unit *unit, int first, int coun
     int out = 0;
     for (int i = 0; i < count; i++) out += (int)matrix[i].shape[0];
 
-    Linear linear = {.weight = {out, in}};
+    Linear linear = {.weight = {.rows = out, .columns = in}};
     if (matrix->joined_offset >= 0) {
         linear.weight = plain_tensor(weights->joined + matrix->joined_offset, out, in);
         linear.gradient =
