@@ -109,10 +109,12 @@ $(BUILD)/lib/base/version.o: $(BUILD)/commit
 compile_c = $(compiler) $(c_flags) $(extra_flags) $(CFLAGS) -x c
 compile_cu = $(if $(filter cuda,$(BACKEND)),$(NVCC) $(nvcc_flags) $(NVCCFLAGS),$(compile_c))
 
+# The list of an object's headers names it through BUILD, so it holds however that folder is spelled next time.
 define compile
 @mkdir -p $(@D)
 @echo "  compile $<"
 @$(1) -MMD -MP -c $< -o $@
+@sed -i '1s|^[^:]*:|$$(BUILD)/$*.o:|' $(@:.o=.d)
 endef
 
 $(BUILD)/%.o: %.c $(BUILD)/flags

@@ -55,3 +55,13 @@ def test_the_cuda_build_needs_no_gpu(tmp_path):
     build = tmp_path / "build"
     make("BACKEND=cuda", f"BUILD={build}", build / "kernels/cuda/common/sums.o", env=no_gpu).succeeded()
     assert b"sm_90a" in (build / "kernels/cuda/common/sums.o").read_bytes()
+
+
+def test_a_changed_header_is_noticed_however_the_build_folder_is_spelled(tmp_path):
+    def compiles(folder, *flags):
+        return (
+            "compile" in make("BACKEND=cpu", f"BUILD={folder}", f"{folder}/lib/base/crc32.o", *flags).succeeded().stdout
+        )
+
+    other = tmp_path / ".." / tmp_path.name
+    assert [compiles(tmp_path), compiles(other), compiles(other, "-W", "lib/base/crc32.h")] == [True, False, True]
