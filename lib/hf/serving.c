@@ -102,6 +102,9 @@ static void choose_template(Trained *trained, const Json *renderings, const char
                format_text("{%%- if %s is not defined %%}{%%- set %s = %s %%}{%%- endif %%}\n", setting->key,
                            setting->key, value));
         append(&trained->template_reason, "; ", format_text("%s is %s by default", setting->key, value));
+        if (strcmp(setting->key, "enable_thinking") == 0 && strcmp(value, "false") == 0) {
+            append(&trained->template_reason, " ", format_text("(llama-server overrides it without --reasoning off)"));
+        }
         free(value);
     }
     if (strncmp(text, "\xef\xbb\xbf", 3) == 0) text += 3;  // a byte order mark would be written into each prompt

@@ -24,6 +24,7 @@ NAMED_CALLS = [
         rf"{NAME}\s*(?P<body><arg_key>.*)",  # GLM
         rf"{NAME}\[ARGS\](?P<body>.*)",  # Mistral
         rf"""\{{"name": "{NAME}", "arguments": '(?P<body>.*)'\}}""",  # Glaive
+        rf"Action: {NAME}\s+Action Input:(?P<body>.*)",  # ReAct
         # Kimi, then DeepSeek
         rf"<\|tool_call_begin\|>(functions\.)?{NAME}(:\d+)?<\|tool_call_argument_begin\|>{BODY}<\|tool_call_end\|>",
         rf"<.tool▁call▁begin.>(function<.tool▁sep.>)?{NAME}(<.tool▁sep.>|\n```json){BODY}(```)?<.tool▁call▁end.>",

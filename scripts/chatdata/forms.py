@@ -3,18 +3,19 @@
 Each form is a function that takes the columns it uses out of the row. Those left over are reported.
 """
 
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from chatdata.chatgpt import chatgpt_turns
 from chatdata.conversation import Chat, Ids, Message, Text
 from chatdata.errors import BadRow, brief
 from chatdata.id_rows import ID_COLUMNS, read_id_pair, read_ids
-from chatdata.messages import is_turn, parse_turn, parse_turns, system_text
+from chatdata.loss_flags import LEARN_KEYS
+from chatdata.messages import is_turn, parse_turn, parse_turns, reply_in, system_text
 from chatdata.notes import Findings, Note
 from chatdata.tools import as_json_schema, parse_calls, parse_tools
 from chatdata.values import as_text, fields_of, fold, list_of, take, text_of, truth_of, unpacked, wrong_type
@@ -29,6 +30,8 @@ SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "s
 CONTEXTS = ("context", "contexts", "passage")
 TOOLS = ("tools", "functions", "toolconfig", "tool_config")
 SETTINGS = ("enable_thinking", "reasoning_effort")
+ROW_FLAGS = frozenset([*LEARN_KEYS, "sample_weight"])
+REPLIES = ("choices", "candidates")
 MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
 TURNS_IN_A_CELL = re.compile(r"""\[?\s*\{\s*["'](role|content|from|type)["']""")
 COLUMN_ADVICE = "Name the columns with --column, such as --column prompt=query"
@@ -83,6 +86,12 @@ def add_context(messages: list[Message], contexts: list[Any]) -> bool:
     return True
 
 
+def is_switched_off(fields: Fields) -> bool:
+    """By a loss flag on the whole row. Any other weight is reported as not used."""
+    flags = [name for name in ROW_FLAGS.intersection(fields) if truth_of(fields[name]) is not None]
+    return False in [truth_of(fields.pop(name)) for name in flags]
+
+
 def is_marked_bad(fields: Fields, findings: Findings) -> bool:
     """KTO's verdict on a chat. A `label` is one only if it is true or false: a number or a word may name a class."""
     if (tag := fields.pop("kto_tag", "")) != "":
@@ -121,7 +130,7 @@ def turns_of(value: Any, role: str, what: str, findings: Findings) -> list[Messa
 
 
 def with_answer(messages: list[Message], fields: Fields, column: str, findings: Findings) -> list[Message]:
-    answer = turns_of(fields.pop(column), "assistant", column, findings)
+    answer = turns_of(reply_in(fields.pop(column)), "assistant", column, findings)
     if column in CHOSEN and answer and answer[0]["role"] in ("system", "user"):
         messages = []  # it is the whole chat
     if answer and (reasoning := text_of(take(fields, "reasoning", "reasoning_content", default=""), "reasoning")):
@@ -129,11 +138,26 @@ def with_answer(messages: list[Message], fields: Fields, column: str, findings: 
     return messages + answer
 
 
+def with_listed_flags(turns: list[Any], fields: Fields) -> list[Any]:
+    """A column such as `loss_mask` may hold one flag for each turn."""
+    for name in sorted(ROW_FLAGS.intersection(fields, LEARN_KEYS)):
+        if isinstance(flags := fields[name], list):
+            if len(flags) != len(turns):
+                raise BadRow("lengths differ", f"{len(turns)} turns, but {len(flags)} in {name}")
+            turns = [{**fields_of(turn, "a turn"), name: flag} for turn, flag in zip(turns, flags, strict=True)]
+            del fields[name]
+    return turns
+
+
 def read_messages(column: str, fields: Fields, findings: Findings) -> Chat:
     """OpenAI, ShareGPT, Anthropic, Bedrock and Gemini, which differ only inside their turns and tools."""
-    messages = parse_turns(fields.pop(column), column, findings)
+    messages = parse_turns(with_listed_flags(list_of(fields.pop(column), column), fields), column, findings)
+    for name in REPLIES:
+        if name in fields and is_turn(reply := reply_in({name: fields[name]})):
+            messages += parse_turn(reply, name, findings)
+            del fields[name]
     answer = next((name for name in (*CHOSEN, *ANSWERS) if fields.get(name, "") != ""), None)
-    if answer in CHOSEN and messages and messages[-1]["role"] == "assistant":
+    if answer in CHOSEN and fields.keys() & REJECTED and messages and messages[-1]["role"] == "assistant":
         messages.pop()  # the answer that was judged, which may be either one
     if answer and messages and messages[-1]["role"] != "assistant":
         messages = with_answer(messages, fields, answer, findings)
@@ -171,6 +195,8 @@ def read_pair(ask: str, reply: str, fields: Fields, findings: Findings) -> Chat:
         question = "\n".join(filter(None, [text_of(question, ask), extra]))
     prompt = [{**turn, "weight": 0} for turn in turns_of(question, "user", ask, findings)]
     add_context(prompt, [fields.pop(name) for name in ("input", *CONTEXTS) if name in fields])
+    if ask == "instruction":
+        add_context(prompt, [fields.pop(name) for name in ("question", "query") if name in fields])
     chat = make_chat(with_answer(take_history(fields, findings) + prompt, fields, reply, findings), fields, findings)
     return with_instructions(chat, fields, findings) if ask == "input" else chat
 
@@ -208,27 +234,33 @@ def read_text(fields: Fields, findings: Findings) -> Text:
 Reader = Callable[[Fields, Findings], Chat | Text | Ids]
 
 
-def pair_forms(pairs: Iterable[tuple[str, str]]) -> dict[tuple[str, ...], Reader]:
-    return {pair: partial(read_pair, *pair) for pair in pairs}
+def pair_forms(pairs: Iterable[tuple[str, ...]]) -> dict[tuple[str, ...], Reader]:
+    return {pair: functools.partial(read_pair, pair[0], pair[1]) for pair in pairs}
 
 
 # By the columns that make them. The first form that fits a row is taken.
 FORMS: dict[tuple[str, ...], Reader] = {
     ("input_ids",): read_ids,
-    **{(name,): partial(read_messages, name) for name in ("messages", "conversations", "conversation")},
-    **pair_forms(itertools.product(QUESTIONS, CHOSEN)),
+    **{(name,): functools.partial(read_messages, name) for name in ("messages", "conversations", "conversation")},
+    **pair_forms(itertools.product(QUESTIONS, CHOSEN, REJECTED)),
     **pair_forms([("instruction", "output"), ("instruction", "response")]),
     **pair_forms([("prompt", "completion"), ("prompt", "response"), ("question", "answer")]),
+    ("text", "chosen", "rejected"): read_whole_preference,
     ("text",): read_text,
     ("query", "answers", "tools"): read_xlam,
-    **pair_forms(itertools.product(QUESTIONS, ANSWERS)),
-    **{(name,): partial(read_messages, name) for name in ("contents", "chat_messages")},
+    **pair_forms(itertools.product(QUESTIONS, (*ANSWERS, *CHOSEN))),
+    **{(name,): functools.partial(read_messages, name) for name in ("contents", "chat_messages")},
     ("mapping", "current_node"): read_chatgpt,
     ("prompt_ids", "completion_ids"): read_id_pair,
     ("chosen", "rejected"): read_whole_preference,
 }
 OTHER_COLUMNS = ("system", "context", "tools", "functions", "history", "reasoning", "kto_tag", "chat_template_kwargs")
 COLUMN_NAMES = sorted({*itertools.chain(*FORMS), *OTHER_COLUMNS, *ID_COLUMNS})
+
+
+@functools.lru_cache(maxsize=256)
+def forms_that_fit(names: frozenset[str]) -> list[tuple[str, ...]]:
+    return list(filter(names.issuperset, FORMS))
 
 
 @dataclass(frozen=True)
@@ -246,9 +278,9 @@ class Columns:
 
     def form_of(self, names: Iterable[str]) -> tuple[str, ...] | None:
         """A form that uses the columns named with --column goes before one that does not."""
-        fitting = filter(set(names).issuperset, FORMS)
+        fitting = forms_that_fit(frozenset(names))
         if not self.renamed:
-            return next(fitting, None)
+            return next(iter(fitting), None)
         return max(fitting, key=lambda form: len(set(form) & set(self.renamed.values())), default=None)
 
 
@@ -269,10 +301,12 @@ def parse_row(value: Any, columns: Columns, findings: Findings) -> tuple[Chat | 
         return value, {}
     row = {"messages": value} if isinstance(value, list) else value
     fields = fields_of(row, "the row", columns.canonical)
+    if fields.get("chosen") == "":  # in a table that has other rows too
+        del fields["chosen"]
     reader, names = reader_for(row, fields, columns), list(fields)
     for name in MEDIA_COLUMNS:
         if fields.get(name) not in (None, "", "[]", []):
             raise BadRow("part that is not text", f"the row has `{name}`; only text can be trained")
     content = reader(fields, findings)
-    is_bad = isinstance(content, Chat) and is_marked_bad(fields, findings)
+    is_bad = is_switched_off(fields) | (isinstance(content, Chat) and is_marked_bad(fields, findings))
     return None if is_bad else content, {name: name not in fields for name in names}

@@ -16,6 +16,7 @@ MASKS = (
 )
 SEGMENTS = ("segment_ids", "sequence_ids", "document_ids")
 LENGTHS = ("seq_lengths", "seq_lens", "cu_seqlens")
+PROMPT_LENGTHS = ("prompt_length", "prompt_len")
 ID_COLUMNS = ("labels", "attention_mask", "position_ids", *MASKS, *SEGMENTS, *LENGTHS)
 
 
@@ -48,6 +49,8 @@ def starts_of_examples(columns: dict[str, list[int]], kept: list[int], length: i
 
 def read_ids(fields: dict[str, Any], findings: Findings) -> Ids:
     ids = integers_of(fields.pop("input_ids"), "input_ids")
+    if "shift_labels" in fields and "labels" not in fields:  # each is that of the next token
+        fields["labels"] = [NO_LOSS, *integers_of(fields.pop("shift_labels"), "shift_labels")[:-1]]
     columns = {name: integers_of(fields.pop(name), name) for name in ID_COLUMNS if name in fields}
     for name, values in columns.items():
         if name not in LENGTHS and len(values) != len(ids):
@@ -62,6 +65,12 @@ def read_ids(fields: dict[str, Any], findings: Findings) -> Ids:
         if not set(columns[name]) <= {0, 1}:
             raise BadRow("weight is not 0 or 1", f"{name} holds {brief(set(columns[name]) - {0, 1})}")
         labels = [label if learned else NO_LOSS for label, learned in zip(labels, columns[name], strict=True)]
+
+    for length in integers_of([fields.pop(name) for name in PROMPT_LENGTHS if name in fields], "prompt_length"):
+        if not 0 <= length <= len(kept):
+            raise BadRow("lengths differ", f"{len(kept)} input_ids, but the prompt's length is {length}")
+        for position in kept[:length]:
+            labels[position] = NO_LOSS
 
     starts = starts_of_examples(columns, kept, len(ids))
     cuts = sorted({0, len(kept), *(bisect.bisect_left(kept, start) for start in starts)})

@@ -17,7 +17,7 @@ SPAN_KEYS = ("train_detail", "train_details", "training_detail")
 
 def take_loss_flag(fields: dict[str, Any], what: str) -> bool | None:
     """Whether the turn or the part is to be learned; None if it does not say."""
-    verdicts = {}
+    verdicts = {"label": fields.pop("label")} if isinstance(fields.get("label"), bool) else {}  # else it may be a class
     for key in sorted(FLAG_KEYS.intersection(fields)):
         if key == "mask":
             raise BadRow("ambiguous loss flag", f"{what}: `mask` is used in both senses. Rename it `train` or `masked`")

@@ -38,6 +38,20 @@ def is_turn(value: Any) -> bool:
     return has_role and (not fields or not fields.keys().isdisjoint([*CONTENT_KEYS, *CALL_KEYS, *REASONING_KEYS]))
 
 
+def reply_in(value: Any) -> Any:
+    """The turn, or the items, in a whole response of OpenAI's, Gemini's or Bedrock's. Anything else stays as it is."""
+    match value:
+        case (
+            {"choices": [{"message": turn}, *_]}
+            | {"candidates": [{"content": turn}, *_]}
+            | {"output": {"message": turn}}
+        ) if is_turn(turn):
+            return turn
+        case {"object": "response", "output": items}:
+            return items
+    return value
+
+
 def item_as_turn(item: dict[str, Any], what: str) -> dict[str, Any]:
     """OpenAI's Responses keep calls, results and reasoning in items that have no role."""
     kind = item.pop("type")

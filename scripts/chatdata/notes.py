@@ -15,7 +15,7 @@ class Note(Enum):
     TOO_LONG = "dropped: above --max-tokens"
     NO_ANSWER_FITS = "dropped: no answer fits in --max-tokens"
     NO_TARGET = "dropped: nothing to learn from"
-    BAD_ANSWER = "dropped: a false `label` or `kto_tag` marks a bad answer"
+    BAD_ANSWER = "dropped: marked as not to be learned, by a false `label`, `kto_tag` or loss flag"
     ZERO_LABEL = "with a `label` of 0, taken for a class; if it marks a bad answer, add --column kto_tag=label"
     PREFERENCE = "of preference data: the rejected answer is left out"
     CONTEXT_ADDED = "with a context column beside the turns, added to the first question"

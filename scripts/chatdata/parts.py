@@ -20,6 +20,7 @@ EMPTY = ("cachepoint", "redacted_thinking")  # nothing in them can be read
 MEDIA = (
     *("image", "image_url", "input_image", "audio", "input_audio", "video", "video_url", "file", "input_file"),
     *("document", "inline_data", "inlinedata", "file_data", "filedata"),
+    *("executable_code", "executablecode", "code_execution_result", "codeexecutionresult"),
 )
 KINDS = frozenset([*TEXTS, *REASONINGS, *CALLS, *RESULTS, *EMPTY, *MEDIA])
 BOOKKEEPING = frozenset(["type", "cache_control", "signature", "thoughtsignature", "thought_signature", "annotations"])

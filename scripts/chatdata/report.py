@@ -3,7 +3,7 @@
 import itertools
 import os
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -55,9 +55,9 @@ class SplitSummary:
     lengths: Counter[int] = field(default_factory=Counter)
     targets: int = 0
 
-    def add(self, example: Example, copies: int) -> None:
-        self.lengths[len(example)] += copies
-        self.targets += copies * count_targets(example)
+    def add(self, length: int, targets: int, copies: int) -> None:
+        self.lengths[length] += copies
+        self.targets += copies * targets
 
     def lines(self, split: str) -> list[str]:
         lengths, counts = np.array(sorted(self.lengths.items())).T
@@ -96,7 +96,7 @@ class Summary:
     passed_over: list[Path]
     rows: int = 0
     splits: dict[str, SplitSummary] = field(default_factory=lambda: {"train": SplitSummary(), "val": SplitSummary()})
-    shares: dict[str, SplitSummary] = field(default_factory=dict)  # of the training split, by source
+    shares: dict[str, SplitSummary] = field(default_factory=lambda: defaultdict(SplitSummary))  # by training source
     notes: Counter[str] = field(default_factory=Counter)
     first_seen: dict[str, str] = field(default_factory=dict)
     used_columns: set[str] = field(default_factory=set)
@@ -119,9 +119,10 @@ class Summary:
         self.unused_keys.update(sorted(outcome.unused_keys)[: MAX_NAMES - len(self.unused_keys)])
 
     def add(self, source: Source, split: str, example: Example, copies: int) -> None:
-        self.splits[split].add(example, copies)
+        counts = len(example), count_targets(example), copies
+        self.splits[split].add(*counts)
         if split == "train":
-            self.shares.setdefault(source.name, SplitSummary()).add(example, copies)
+            self.shares[source.name].add(*counts)
 
     def mix_lines(self) -> list[str]:
         weights = {source.name: source.weight for source in self.sources if source.split == "train"}
@@ -129,7 +130,7 @@ class Summary:
             return []
         lines = ["  share of the supervised tokens:"]
         for name, weight in weights.items():
-            own = self.shares.get(name, SplitSummary())
+            own = self.shares[name]
             share, rows = own.targets / self.splits["train"].targets, counted(own.lengths.total(), "row")
             lines.append(f"  {share:>7.1%} {name} (weight {weight:g}): {rows}, {own.targets:,} supervised")
         return lines

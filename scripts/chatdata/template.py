@@ -27,6 +27,7 @@ from chatdata.tools import make_call
 from chatdata.vocabulary import BREAK, RESERVED, Vocabulary, check_characters
 
 MARK = re.compile(RESERVED + r"(\d+)(reasoning|text|call|result)\ufdd2")
+DICT_ATTRIBUTES = frozenset(dir(dict))
 
 # The turns of the small chats.
 SYSTEM: Message = {"role": "system", "content": "SYSTEM"}
@@ -68,11 +69,17 @@ def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """`turn.role` is most of what a template does, and Jinja gets to the key only by way of an exception."""
+        if type(obj) is dict and attribute in obj and attribute not in DICT_ATTRIBUTES:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+
 def make_environment() -> jinja2.Environment:
     """The dialect that chat templates are written for."""
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, jinja2.ext.loopcontrols]
-    )
+    environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, jinja2.ext.loopcontrols])
     environment.filters["tojson"] = to_json
     environment.globals.update(raise_exception=refuse, strftime_now=datetime.now().strftime)
     return environment
@@ -84,7 +91,9 @@ def compiled(text: str) -> tuple[jinja2.Template, set[str]]:
     environment = make_environment()
     tree = environment.parse(text.removeprefix("\ufeff"))
     reads = jinja2.meta.find_undeclared_variables(tree)
-    return environment.from_string(tree), reads
+    template = environment.from_string(tree)
+    template.globals = dict(template.globals)  # each rendering copies them, and a ChainMap is slow to copy
+    return template, reads
 
 
 def common_start(first: str, second: str) -> str:

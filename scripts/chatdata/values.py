@@ -1,6 +1,7 @@
 """Reads the values of a row: objects, lists, texts and truth values, however they are stored."""
 
 import ast
+import functools
 import json
 import math
 import warnings
@@ -16,6 +17,7 @@ TRUTHS = {
 }
 
 
+@functools.lru_cache(maxsize=4096)
 def fold(name: str) -> str:
     return name.strip().lower().replace(" ", "_").replace("-", "_")
 

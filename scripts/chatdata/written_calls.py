@@ -118,11 +118,16 @@ class Rewriter:
     def without_tags(self, text: str, result_follows: bool) -> tuple[list[str], list[Call]]:
         """An answer that is nothing but calls, after any reasoning."""
         reasoning, closed, body = text.rpartition(CLOSE)
-        body = body.strip()
+        words, action, rest = body.partition("\nAction: ")  # ReAct's follows a thought
+        body = (action + rest if action else body).strip()
         if result_follows and body.startswith("```"):
             body = body.partition("\n")[2].removesuffix("```").strip()
         calls = read_calls(body, self.schemas) if body.endswith(("}", "]", ")")) else []
-        return ([reasoning + closed], calls) if calls and (result_follows or self.are_declared(calls)) else ([text], [])
+        if calls and (result_follows or self.are_declared(calls)):
+            return [reasoning + closed + (words if action else "")], calls
+        if result_follows and text.strip():
+            self.notes.add(Note.UNMATCHED_RESULT)
+        return [text], []
 
     def are_declared(self, calls: list[Call]) -> bool:
         return all(call["function"]["name"] in self.schemas for call in calls)

@@ -47,6 +47,24 @@ def test_one_tool_conversation_in_every_form(model):
         assert model.encode(row) == expected, row
 
 
+def test_each_providers_reasoning_and_logged_response(model):
+    answer = assistant("A", reasoning_content="Hm.")
+    anthropic = assistant([{"type": "thinking", "thinking": "Hm.", "signature": "x"}, *parts("A")], type="message")
+    bedrock = assistant([{"reasoningContent": {"reasoningText": {"text": "Hm."}}}, {"text": "A"}])
+    gemini = {"role": "model", "parts": [{"text": "Hm.", "thought": True}, {"text": "A"}]}
+    items = [{"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]}, assistant(parts("A"))]
+    for row in [
+        chat(user("Q"), response={"choices": [{"message": answer}], "usage": {}}),
+        chat(user("Q"), choices=[{"message": answer}]),
+        chat(user("Q"), response=anthropic),
+        chat(user([{"text": "Q"}]), response={"output": {"message": bedrock}}),
+        {"contents": [{"parts": [{"text": "Q"}]}], "candidates": [{"content": gemini}]},
+        {"input": "Q", "output": items},
+        {"input": [user("Q")], "response": {"object": "response", "output": items}},
+    ]:
+        assert model.encode(row) == model.encode(chat(user("Q"), answer)), row
+
+
 def test_content_as_a_string_or_as_parts_gives_equal_ids_and_an_image_is_refused(tokenize, write):
     rows = [pair("Hello there", "Hi"), pair(parts("Hello", " there"), parts("Hi"))]
     first, second = tokenize(write(rows)).train
@@ -108,6 +126,7 @@ def test_a_column_flag_that_matches_nothing_is_an_error(tokenize, write):
         (chat(user("Q", tool_calls=[call()])), "misplaced field"),
         (chat(user("Q"), assistant("A", weight=0.5)), "weight is not 0 or 1"),
         (chat(system("S"), user("Q"), assistant("A"), system="T"), "two system prompts"),
+        (pair("Q", [{"executableCode": {"code": "1"}}]), "part that is not text"),
         (chat(user("Q"), assistant("A"), images=["cat.png"]), "part that is not text"),
         (chat(user("Q"), assistant("", tool_calls=[{"name": "f", "arguments": '{"a":'}])), "invalid JSON"),
         (chat(user("Q"), assistant("", tool_calls=[{"name": "f", "arguments": "[1]"}])), "wrong type"),

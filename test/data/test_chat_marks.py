@@ -14,6 +14,14 @@ def test_every_spelling_of_a_turns_loss_flag(model):
             assert model.targets(row) == ["B" + END], row
 
 
+def test_loss_flags_beside_the_turns(model):
+    turns = [user("1?"), assistant("A"), user("2?"), assistant("B")]
+    assert model.targets(chat(*turns, loss_mask=[0, 0, 0, 1])) == ["B" + END]
+    assert model.targets(chat(turns[0], assistant("A", label=False), *turns[2:], weight=1)) == ["B" + END]
+    for row in (chat(*turns, weight=0), {"text": "T", "train": "false"}):
+        assert (model.outcome(row).examples, model.outcome(row).notes) == ([], {Note.BAD_ANSWER})
+
+
 def test_flags_on_parts_of_an_answer(model):
     def text(words, **flag):
         return {"type": "text", "text": words, **flag}
@@ -32,6 +40,9 @@ def test_flags_on_parts_of_an_answer(model):
         (chat(user("Q"), assistant("A", loss=True, weight=0)), "loss flags differ"),
         (chat(user("Q"), assistant("A", mask=True)), "ambiguous loss flag"),
         (chat(user("Q"), assistant("A", train_detail=[{"begin_offset": 0, "end_offset": 9}])), "wrong type"),
+        (chat(user("Q"), assistant("A"), loss_mask=[1]), "lengths differ"),
+        ({"input_ids": [1, 2], "prompt_length": 3}, "lengths differ"),
+        ({"text": "Q", "chosen": "A", "rejected": "B"}, "preference row without a chat"),
         ({"input_ids": [1, 2], "loss_mask": [0, 2]}, "weight is not 0 or 1"),
         ({"input_ids": [1, 2], "completion_mask": [1]}, "lengths differ"),
         ({"input_ids": [1, 2, 3], "seq_lengths": [2, 2]}, "lengths differ"),
@@ -73,7 +84,12 @@ def test_packed_ids_are_taken_apart_with_their_masks(model, boundaries):
 def test_a_token_gets_loss_only_if_every_mask_gives_it(model):
     row = {"input_ids": [5, 6, 7, 8], "labels": [5, 6, 7, -100], "completion_mask": [False, False, True, True]}
     assert model.encode(row)["labels"] == [-100, -100, 7, -100]
-    assert model.encode({"prompt_ids": [5, 6], "completion_ids": [7]})["labels"] == [-100, -100, 7]
+    for row in [
+        {"prompt_ids": [5, 6], "completion_ids": [7]},
+        {"input_ids": [5, 6, 7], "prompt_length": 2},
+        {"input_ids": [5, 6, 7], "shift_labels": [-100, 7, -100]},
+    ]:
+        assert model.encode(row) == {"input_ids": [5, 6, 7], "labels": [-100, -100, 7]}
 
 
 def test_context_and_system_columns_reach_the_chat(model):
@@ -81,6 +97,7 @@ def test_context_and_system_columns_reach_the_chat(model):
     for row in [
         {"question": "Q", "contexts": ["One.", "Two."], "answer": "A", "System Prompt": "S"},
         {"instruction": "Q", "input": "One.", "context": "Two.", "response": "A", "system_message": "S"},
+        {"instruction": "Q", "context": "One.", "question": "Two.", "output": "A", "system": "S"},
         {"prompt": "Q\nOne.\nTwo.", "context": "Two.", "completion": "A", "system": "S"},
         {**pair("Q", "A"), "context": "One.\nTwo.", "system_prompt": "S"},
     ]:
@@ -106,6 +123,13 @@ def test_preference_rows_teach_the_chosen_answer_and_say_so(model):
     ]:
         assert model.examples(row) == model.examples(pair("Q", "good")), row
         assert model.outcome(row).notes == {Note.PREFERENCE}
+
+
+def test_chosen_without_rejected_displaces_no_answer(model):
+    for row in ({"prompt": "Q", "completion": "A", "chosen": True}, {**pair("Q", "A"), "chosen": "b"}):
+        assert model.encode(row) == model.encode(pair("Q", "A"))
+        assert model.outcome(row).columns["chosen"] is False
+    assert model.targets({"prompt": "Q", "completion": "A", "chosen": "", "rejected": ""}) == ["A" + END]
 
 
 def test_a_rows_own_settings_reach_the_template(model):

@@ -29,6 +29,7 @@ SYNTAXES = {
     "DeepSeek": f"<|tool▁calls▁begin|><|tool▁call▁begin|>function<|tool▁sep|>weather\n```json\n{ARGUMENTS}\n```"
     "<|tool▁call▁end|><|tool▁calls▁end|>".replace("|", "\uff5c"),
     "Nemotron": f"<TOOLCALL>[{AS_JSON}]</TOOLCALL>",
+    "ReAct": f"Action: weather\nAction Input: {ARGUMENTS}",
     "bare JSON": AS_JSON,
     "fenced JSON": f"```json\n{AS_JSON}\n```",
 }
@@ -51,6 +52,7 @@ def test_written_calls_can_be_kept_and_broken_ones_are_counted(model):
     row = trace(assistant(SYNTAXES["Hermes"]), tool("R"))
     assert model.targets(row, keep_written_calls=True)[0] == SYNTAXES["Hermes"] + END
     assert model.outcome(trace(assistant("<tool_call>{oops</tool_call>"), tool("R"))).notes == {Note.UNREADABLE_CALL}
+    assert model.outcome(trace(assistant("CALL weather"), tool("R"))).notes == {Note.UNMATCHED_RESULT}
 
 
 def test_a_call_in_code_or_in_reasoning_stays_text(model):
