@@ -78,14 +78,19 @@ static void take_member(Flag *flag, const Json *member, bool is_of_run) {
     free(value), free(unchanged);
 }
 
+static bool is_in(const char *list, const char *name) {
+    char *word = format_text(" %s ", name);
+    bool found = strstr(list, word) != NULL;
+    free(word);
+    return found;
+}
+
 // What a run did about its --out was for that one start: taken over, "overwrite" would delete the run. And --eval-only
 // takes a run's model and data, but has no use for its folder or for how it trained.
 static bool is_left_behind(const char *name, bool only_evaluates) {
-    const char *names[] = {"overwrite", "resume", "config", "dump-grads", "out", "keep-best", "patience", "freeze"};
-    for (int i = 0; i < (only_evaluates ? COUNT_OF(names) : 4); i++) {
-        if (strcmp(name, names[i]) == 0) return true;
-    }
-    return false;
+    return is_in(" overwrite resume config dump-grads ", name) ||
+           (only_evaluates &&
+            (strncmp(name, "lora-", 5) == 0 || is_in(" out keep-best patience freeze no-merge ", name)));
 }
 
 void config_file_apply(Flag *flags, int n_flags, const char *path) {
@@ -97,7 +102,8 @@ void config_file_apply(Flag *flags, int n_flags, const char *path) {
     const Json *of_run = json_find(reading.root, "program") ? json_get(reading.root, "options") : NULL;
     const Json *members = of_run ? json_object(of_run) : reading.root;
     bool *is_in_file = allocate(n_flags, sizeof *is_in_file);
-    const bool only_evaluates = *(const bool *)flag_find(flags, n_flags, "eval-only")->value;
+    const bool only_evaluates =
+        *(const bool *)flag_find(flags, n_flags, "eval-only")->value && !json_bool_or(of_run, "eval-only", false);
     const bool has_own_length = flag_given(flags, n_flags, "epochs");  // which the file's "steps" would override
     for (const Json *member = members->items; member < members->items + members->count; member++) {
         char *name = flag_name(member);

@@ -63,7 +63,8 @@ static void match(bool *frozen, const Names *names, const char *pattern) {
         fail_input("--freeze: %s matches no tensor. A pattern must match whole names, as '*.mlp.*' does %s.%s", pattern,
                    names->names[example], means_tied_head ? " This model's head is its embed_tokens.weight." : "");
     }
-    say("--freeze %s matches %d tensors, and freezes %s parameters", pattern, matched, with_commas(elements).text);
+    say("--freeze %s matches %d tensor%s, and freezes %s parameters", pattern, matched, matched == 1 ? "" : "s",
+        with_commas(elements).text);
 }
 
 bool *freeze_choose(const Options *options, const ParameterTable *table) {

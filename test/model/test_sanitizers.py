@@ -11,6 +11,7 @@ NO_LEAK_CHECK = {"ASAN_OPTIONS": "detect_leaks=0"}
     [
         (["--recompute", "none", "--profile"], {"files": 2}, None),
         (["--recompute", "full", "--batching", "padded"], {"tied": True, "dtype": "F16"}, 3),
+        (["--freeze", "*.embed_tokens.*,*.layers.0.*", "--freeze", "*.k_proj.*", "--keep-best"], {}, 2),
     ],
 )
 def test_a_run_is_clean(cpu_build, tiny_model, tmp_path, flags, changes, ranks):

@@ -180,6 +180,14 @@ def test_eval_only_plans_for_weights_and_a_forward_pass(cpu):
     assert evaluating["scratch and logits"] < training["scratch and logits"]
 
 
+def test_eval_only_measures_a_merged_model_with_its_runs_description(cpu, tiny_model, data):
+    flags = {"data": data, "model": tiny_model(dtype="F32")}
+    adapter = cpu.train(*OVERFIT, "--lora-rank", 2, "--steps", 2, **flags).out / "adapter"
+    run = cpu.train(*OVERFIT, "--lora-from", adapter, "--steps", 2, **flags)
+    measured = execute([cpu.program, "--config", run.out / "run.json", "--model", run.out / "model", "--eval-only"])
+    assert measured.succeeded().summary["val_loss"] == pytest.approx(run.series("val_loss")[-1], rel=1e-5)
+
+
 def test_eval_only_never_replaces_trained_weights(cpu, data, patient):
     before = (patient.out / "metrics.jsonl").read_text()
     assert_one_message(evaluate(cpu, data, "--out", patient.out, "--overwrite"), 2, "never replaces")
