@@ -102,7 +102,8 @@ typedef struct {
 
     Tensor last_residual;  // after the last layer
     Tensor selected;       // its rows that have a target, normed
-    floatX *logits;        // (HEAD_CHUNK_ROWS, V)
+    Tensor chunk, logits;  // some of those rows, and their logits
+    void *head_scales;     // of the head's copy by columns
 } Common;
 
 typedef struct {
@@ -125,7 +126,6 @@ typedef struct {
 
 typedef struct {
     Config config;
-    Format format;  // of the layers' large products
     Weights weights;
     Layer layers[MAX_LAYERS];
     int embedding, final_norm, head;  // in the table of parameters; a tied head is the embedding
@@ -196,7 +196,7 @@ static void declare_layer(Model *model, int l) {
         table->parameters[p].stack = layer->first[role];
         table->parameters[p].is_adaptable = role < N_PRODUCTS;
         // The gates are too sensitive for 8 bits, and their product is too small to gain from it.
-        if (model->format != FORMAT_FLOATX && role < N_PRODUCTS && role != BA) {
+        if (table->format != FORMAT_FLOATX && role < N_PRODUCTS && role != BA) {
             table_cast_matrix(table, layer->count[role] > 1);
         }
     }
@@ -204,15 +204,18 @@ static void declare_layer(Model *model, int l) {
 
 // The embedding and the head are the largest units. They share slot 0, so that slot 1 need only hold a layer.
 static void model_declare(Model *model, Config config, const Options *options) {
-    if (options->fp8) config_check_fp8(&config);
     model->config = config;
-    model->format = options->fp8 ? FORMAT_E4M3 : FORMAT_FLOATX;
     ParameterTable *table = &model->weights.table;
+    table->format = options_format(options);
+    config_check_format(&config, table->format);
     const int vocabulary_shape[MAX_PARAMETER_DIMS] = {config.vocabulary, config.channels};
     const int norm_shape[MAX_PARAMETER_DIMS] = {config.channels};
 
     int embedding_unit = table_add_unit(table, "the embedding", 0);
     model->embedding = table_add_parameter(table, "", "embed_tokens.weight", STORED_IN_UNIT, vocabulary_shape);
+    // With one scale, FP8 would lose the gradient of all unlikely tokens. INT8 keeps it, by dithering.
+    const bool casts_head = table->format == FORMAT_INT8 && config.vocabulary % ROTATION == 0;
+    if (casts_head && config.tied) table_cast_matrix(table, false);
     for (int l = 0; l < config.n_layers; l++) declare_layer(model, l);
     model->final_norm = table_add_parameter(table, "", "norm.weight", STORED_AS_VECTOR, norm_shape);
     if (config.tied) {
@@ -222,6 +225,7 @@ static void model_declare(Model *model, Config config, const Options *options) {
     } else {
         table_add_unit(table, "the head", 0);
         model->head = table_add_parameter(table, "", "lm_head.weight", STORED_IN_UNIT, vocabulary_shape);
+        if (casts_head) table_cast_matrix(table, false);
     }
 }
 
@@ -242,15 +246,11 @@ static int unit_of(const Model *model, int parameter) { return model->weights.ta
 // ---------------------------------------------------------------------------------------------------------------------
 // Activations. The backward pass needs much of what the forward pass computed, and all of it would not fit: a layer of
 // the 27B makes 1.7 GB. So each layer keeps some, and computes the rest again just before its backward pass. The
-// cheaper a byte is to compute again, the later it is kept. Keep, in activations.h, has the levels.
+// cheaper a byte is to compute again, the later it is kept. Keep, in activations.h, names the parts.
 //
 // The tables below give each tensor's width and, for each of its forms, the phases in which it is live. The copies by
 // rows and by columns exist only for products in 8 bits: see Tensor. The planner runs these functions with an arena
 // that only counts, until it has found how much the layers can keep.
-
-// Logits are V wide, so the head makes them for this many rows at a time. Fewer would be slow: each chunk rewrites the
-// head's whole gradient.
-#define HEAD_CHUNK_ROWS 4096
 
 static void lay_out_common(Model *model, Arena *arena, size_t T) {
     const Config *c = &model->config;
@@ -258,7 +258,7 @@ static void lay_out_common(Model *model, Arena *arena, size_t T) {
     Common *s = &model->common;
     // clang-format off
     const TensorRow tensors[] = {
-        // tensor           width  plain    by rows      by columns   kept from
+        // tensor           width  plain    by rows      by columns   kept by
         {&s->normed,        C,     ALWAYS,  IN_FORWARD,  IN_BACKWARD, NEVER_KEPT},
         {&s->branch,        C,     ALWAYS,  0,           0,           NEVER_KEPT},
         {&s->d_residual,    C,     ALWAYS,  IN_BACKWARD, IN_BACKWARD, NEVER_KEPT},
@@ -272,14 +272,42 @@ static void lay_out_common(Model *model, Arena *arena, size_t T) {
     const size_t projected = MAX(delta_qkvz_width(c->delta), attention_projected_width(c->attention));
     const size_t widest = MAX(MAX(2 * (size_t)c->ffn, projected), (size_t)C), floatx = arena->floatx_bytes;
     const size_t adapter_width = (size_t)MAX_ADAPTER_BLOCKS * model->weights.adapters.rank;
+    const Format format = model->weights.table.format;
     const BufferRow buffers[] = {
+        {&model->weights.column_scales, format == FORMAT_INT8 ? widest * sizeof(float) : 0, IN_BACKWARD, NEVER_KEPT},
         {&model->weights.block_diagonal, widest * adapter_width * floatx, IN_LAYER, NEVER_KEPT},
-        {&model->weights.by_columns, model->format == FORMAT_FLOATX ? 0 : widest * C, IN_BACKWARD, NEVER_KEPT},
-        {(void **)&s->logits, MIN(T, HEAD_CHUNK_ROWS) * c->vocabulary * floatx, IN_HEAD, NEVER_KEPT},
+        {&model->weights.by_columns, format == FORMAT_FLOATX ? 0 : widest * C, IN_BACKWARD, NEVER_KEPT},
     };
-    activations_begin_common(&model->common_memory, arena, (int)T, model->format, !weights_are_frozen(&model->weights));
+    activations_begin_common(&model->common_memory, arena, (int)T, format, !weights_are_frozen(&model->weights));
     activations_add_tensors(&model->common_memory, tensors, COUNT_OF(tensors));
     activations_add_buffers(&model->common_memory, buffers, COUNT_OF(buffers));
+}
+
+// Logits are V wide, so the head makes them for a chunk of rows at a time. Small chunks would be slow: each rewrites
+// the head's whole gradient. In INT8 the logits' copies need room too, and 13 tiles of 256 rows fill an H100 evenly.
+static void lay_out_head(Model *model, size_t T) {
+    const Parameter *matrix = &model->weights.table.parameters[model->head];
+    const int C = model->config.channels, V = model->config.vocabulary;
+    const bool casts = matrix->cast_group >= 0;
+    Common *s = &model->common;
+    ActivationTable memory;
+    activations_begin_layer(&memory, &model->common_memory, KEEP_NOTHING);
+    memory.max_rows = (int)MIN(T, casts ? 13u * 256 : 4096);
+    memory.format = casts ? FORMAT_INT8 : FORMAT_FLOATX;
+    memory.trains = matrix->trains;
+    const TensorRow tensors[] = {
+        {&s->chunk, C, 0, IN_HEAD, IN_HEAD, NEVER_KEPT},
+        {&s->logits, V, 0, IN_HEAD, IN_HEAD, NEVER_KEPT},
+    };
+    // Once the logits' gradient is cast, its plain bytes take the head's copy by columns.
+    const size_t logit_bytes = MAX(memory.max_rows * memory.arena->floatx_bytes, casts ? (size_t)C : 0) * V;
+    const BufferRow buffers[] = {
+        {(void **)&s->logits.plain, logit_bytes, IN_HEAD, NEVER_KEPT},
+        {&s->head_scales, casts ? C * sizeof(float) : 0, IN_HEAD, NEVER_KEPT},
+    };
+    activations_add_tensors(&memory, tensors, COUNT_OF(tensors));
+    activations_add_buffers(&memory, buffers, COUNT_OF(buffers));
+    s->logits.dithers = true;
 }
 
 static void lay_out_delta_net(Layer *layer, DeltaShape shape, const Sizing *sizing) {
@@ -290,11 +318,11 @@ static void lay_out_delta_net(Layer *layer, DeltaShape shape, const Sizing *sizi
     Activations *a = &layer->activations;
     // clang-format off
     const TensorRow tensors[] = {
-        // tensor         width   plain          by rows   by columns  kept from
+        // tensor         width   plain          by rows   by columns  kept by
         {&a->projected,   qkvz,   IN_LAYER,      0,        0,          KEEP_MIXER},
         {&a->ba,          ba,     IN_LAYER,      0,        0,          KEEP_MIXER},
-        {&a->prepared,    qkv,    IN_LAYER,      0,        0,          KEEP_ALL},
-        {&a->mixed,       values, IN_LAYER,      0,        0,          KEEP_ALL},
+        {&a->prepared,    qkv,    IN_LAYER,      0,        0,          KEEP_MIXING},
+        {&a->mixed,       values, IN_LAYER,      0,        0,          KEEP_MIXING},
         {&a->gated,       values, IN_BOTH_MIXER, IN_MIXER, backward,   NEVER_KEPT},
         {&a->d_mixed,     values, backward,      0,        0,          NEVER_KEPT},
         {&a->d_prepared,  qkv,    backward,      0,        0,          NEVER_KEPT},
@@ -302,11 +330,11 @@ static void lay_out_delta_net(Layer *layer, DeltaShape shape, const Sizing *sizi
         {&a->d_ba,        ba,     backward,      0,        0,          NEVER_KEPT},
     };
     const BufferRow buffers[] = {
-        {(void **)&a->beta, gate_bytes,                                     IN_LAYER,      KEEP_ALL},
-        {(void **)&a->g,    gate_bytes,                                     IN_LAYER,      KEEP_ALL},
+        {(void **)&a->beta, gate_bytes,                                     IN_LAYER,      KEEP_MIXING},
+        {(void **)&a->g,    gate_bytes,                                     IN_LAYER,      KEEP_MIXING},
         {(void **)&a->d_b,  gate_bytes,                                     backward,      NEVER_KEPT},
         {(void **)&a->d_g,  gate_bytes,                                     backward,      NEVER_KEPT},
-        {&a->states,        delta_rule_saved_bytes(shape, sizing->tiles),   IN_LAYER,      KEEP_ALL},
+        {&a->states,        delta_rule_saved_bytes(shape, sizing->tiles),   IN_LAYER,      KEEP_MIXING},
         {&a->mixer_scratch, delta_rule_scratch_bytes(shape, sizing->tiles), IN_BOTH_MIXER, NEVER_KEPT},
     };
     // clang-format on
@@ -323,9 +351,9 @@ static void lay_out_attention(Layer *layer, AttentionShape shape, const Sizing *
     Activations *a = &layer->activations;
     // clang-format off
     const TensorRow tensors[] = {
-        // tensor         width      plain     by rows   by columns  kept from
+        // tensor         width      plain     by rows   by columns  kept by
         {&a->projected,   projected, IN_LAYER, 0,        0,          KEEP_MIXER},
-        {&a->prepared,    qk,        IN_LAYER, 0,        0,          KEEP_ALL},
+        {&a->prepared,    qk,        IN_LAYER, 0,        0,          KEEP_MIXING},
         {&a->mixed,       values,    IN_LAYER, IN_MIXER, backward,   KEEP_MIXER},
         {&a->d_mixed,     values,    backward, 0,        0,          NEVER_KEPT},
         {&a->d_prepared,  qk,        backward, 0,        0,          NEVER_KEPT},
@@ -340,24 +368,26 @@ static void lay_out_attention(Layer *layer, AttentionShape shape, const Sizing *
     activations_add_tensors(&layer->memory, tensors, COUNT_OF(tensors));
 }
 
-// gate_up is the largest activation by far. Where the products are in 8 bits, it is kept in 8 bits too.
+// gate_up is the largest activation by far. Where the products are in 8 bits, or memory is short, the backward pass
+// reads it rounded to 8 bits.
 static void lay_out_mlp(Layer *layer, int F) {
     ActivationTable *memory = &layer->memory;
-    const bool rounded = memory->format != FORMAT_FLOATX;
+    const bool casts = memory->format != FORMAT_FLOATX, rounded = casts || (memory->keep & ROUND_GATE_UP);
+    const Format kept_as = memory->format == FORMAT_E4M3 ? FORMAT_E4M3_BLOCKS : FORMAT_INT8_BLOCKS;
     const Phases backward = IN_MLP_BACKWARD;
     // The gradient is cast as it is written, and has no plain form, unless adapters need to read one.
-    const Phases gate_up_life = rounded && memory->trains ? IN_MLP : IN_BOTH_MLP;
+    const Phases gate_up_life = casts && memory->trains ? IN_MLP : IN_BOTH_MLP;
     Activations *a = &layer->activations;
     // clang-format off
     const TensorRow tensors[] = {
-        // tensor       width  plain         by rows   by columns  kept from
-        {&a->gate_up,   2 * F, gate_up_life, 0,        0,          rounded ? NEVER_KEPT : KEEP_PRODUCTS},
+        // tensor       width  plain         by rows   by columns  kept by
+        {&a->gate_up,   2 * F, gate_up_life, 0,        0,          rounded ? NEVER_KEPT : KEEP_GATE_UP},
         {&a->hidden,    F,     IN_BOTH_MLP,  IN_MLP,   backward,   NEVER_KEPT},
         {&a->d_gate_up, 2 * F, 0,            backward, backward,   NEVER_KEPT},
     };
     // clang-format on
     activations_add_tensors(memory, tensors, COUNT_OF(tensors));
-    if (rounded) activations_add_rounded(memory, &a->gate_up, FORMAT_E4M3_BLOCKS, IN_BOTH_MLP, KEEP_PRODUCTS);
+    if (rounded) activations_add_rounded(memory, &a->gate_up, kept_as, IN_BOTH_MLP, KEEP_GATE_UP);
     if (gate_up_life & backward) a->d_gate_up.plain = a->gate_up.plain;  // each gradient overwrites its own value
 }
 
@@ -371,11 +401,11 @@ static void lay_out_layer(Model *model, Layer *layer, const Sizing *sizing, Keep
     if (keep == KEEP_NOTHING) idle = &model->common.d_residual.plain;  // which the forward pass leaves alone
     const TensorRow residuals[] = {
         {&a->input, c->channels, idle ? 0 : IN_LAYER, 0, 0, KEEP_INPUT},
-        {&a->middle, c->channels, keep < KEEP_MIXER ? 0 : IN_LAYER, 0, 0, KEEP_MIXER},
+        {&a->middle, c->channels, keep & KEEP_MIXER ? IN_LAYER : 0, 0, 0, KEEP_MIXER},
     };
     activations_add_tensors(&layer->memory, residuals, COUNT_OF(residuals));
     if (idle) a->input.plain = *idle;
-    if (keep < KEEP_MIXER) a->middle.plain = model->common.middle.plain;  // the next layer reads it
+    if (!(keep & KEEP_MIXER)) a->middle.plain = model->common.middle.plain;  // the next layer reads it
 
     lay_out_mlp(layer, c->ffn);
     if (layer->is_attention) {
@@ -398,6 +428,7 @@ static void lay_out_model(void *context, Arena *arena, const Sizing *sizing) {
     const size_t T = sizing->rows;
     weights_lay_out(&model->weights, arena, sizing->topology, sizing->batch > topology_ranks(&sizing->topology));
     lay_out_common(model, arena, T);
+    lay_out_head(model, T);
     for (int l = 0; l < model->config.n_layers; l++) {
         lay_out_layer(model, &model->layers[l], sizing, layer_keeps(sizing, l));
     }
@@ -443,6 +474,7 @@ typedef struct {
     Model *model;
     const Config *config;
     const PackLayout *pack;
+    Pass pass;  // in the backward pass, whatever runs forward is computed again
     Layer *layer;
     Activations *a;
     Common *s;
@@ -581,23 +613,23 @@ static Norm gated_norm_of(const Block *b) {
 }
 
 // From `projected` and `ba` to `mixed`. The states are written only if this very result goes to the backward pass.
-static void convolve_and_mix(const Block *b, Pass pass) {
+static void convolve_and_mix(const Block *b) {
     Activations *a = b->a;
     DeltaShape shape = b->config->delta;
     DeltaGates gates = gates_of(b);
-    bool for_backward = pass == PASS_RECOMPUTE || (pass == PASS_TRAIN && b->layer->memory.keep == KEEP_ALL);
+    bool for_backward = b->pass == PASS_RECOMPUTE || (b->pass == PASS_TRAIN && (b->layer->memory.keep & KEEP_MIXING));
     convolution_and_gates_forward(a->prepared.plain, &gates, a->projected.plain, b->vector[CONVOLUTION].weight, shape,
                                   b->pack);
     delta_rule_forward(a->mixed.plain, for_backward ? a->states : NULL, a->mixer_scratch, a->prepared.plain, a->beta,
                        a->g, shape, b->pack);
 }
 
-static void delta_net_forward(const Block *b, Pass pass) {
+static void delta_net_forward(const Block *b) {
     Activations *a = b->a;
     Norm norm = gated_norm_of(b);
     linear_forward(store_into(&a->projected), &b->s->normed, &b->linear[PROJECT]);
     linear_forward(store_into(&a->ba), &b->s->normed, &b->linear[BA]);
-    convolve_and_mix(b, pass);
+    convolve_and_mix(b);
     gated_norm_forward(&a->gated, a->mixed.plain, a->projected.plain, &norm, b->config->delta);
     linear_forward(store_into(&b->s->branch), &a->gated, &b->linear[OUT]);
 }
@@ -634,15 +666,16 @@ static void delta_net_backward(const Block *b) {
 // No rank holds a layer's weights whole. They are gathered from all ranks while the layer before computes, and the
 // layer's gradient is summed over the ranks while the layer after it does. `next_unit` is the one to ask for meanwhile.
 
-static Block block_of(Model *model, Layer *layer, const Unit *unit) {
+static Block block_of(Model *model, Layer *layer, const Unit *unit, Pass pass) {
     Block b;
     memset(&b, 0, sizeof b);
     b.model = model, b.config = &model->config, b.pack = &model->pack.layout;
-    b.layer = layer, b.a = &layer->activations, b.s = &model->common;
+    b.pass = pass, b.layer = layer, b.a = &layer->activations, b.s = &model->common;
     for (int role = 0; role < N_PRODUCTS; role++) {
         if (layer->count[role] == 0) continue;
         b.linear[role] = unit_linear(&model->weights, unit, layer->first[role], layer->count[role]);
         b.linear[role].adapter.hidden = &b.a->adapter_hidden[role];
+        b.linear[role].adapter.hidden_is_kept = pass == PASS_RECOMPUTE;
         b.linear[role].adapter.d_hidden = &b.a->adapter_d_hidden[role];
     }
     for (int role = N_PRODUCTS; role < N_ROLES; role++) {
@@ -651,16 +684,16 @@ static Block block_of(Model *model, Layer *layer, const Unit *unit) {
     return b;
 }
 
-static void mixer_forward(const Block *b, Pass pass) {
+static void mixer_forward(const Block *b) {
     if (b->layer->is_attention) {
         self_attention_forward(b);
     } else {
-        delta_net_forward(b, pass);
+        delta_net_forward(b);
     }
 }
 
 // `below` is the layer before, whose MLP's output still waits in s->branch. The first layer has none.
-static void layer_forward(const Block *b, const Layer *below, Pass pass, int next_unit) {
+static void layer_forward(const Block *b, const Layer *below, int next_unit) {
     enter(b, IN_MIXER);
     if (below) {
         add_and_norm_forward(b, &b->a->input, &below->activations.middle, MIXER_NORM);
@@ -669,7 +702,7 @@ static void layer_forward(const Block *b, const Layer *below, Pass pass, int nex
     }
     // A long product comes next, which leaves the memory's bandwidth to the transfer.
     unit_prefetch(&b->model->weights, next_unit);
-    mixer_forward(b, pass);
+    mixer_forward(b);
     enter(b, IN_MLP);
     add_and_norm_forward(b, &b->a->middle, &b->a->input, MLP_NORM);
     mlp_forward(b);
@@ -679,22 +712,21 @@ static void layer_forward(const Block *b, const Layer *below, Pass pass, int nex
 static void layer_recompute(const Block *b) {
     const Keep keep = b->layer->memory.keep;
     enter(b, IN_MIXER);
-    if (keep < KEEP_MIXER) {
+    if (!(keep & KEEP_MIXER)) {
         norm_forward(b, &b->a->input, MIXER_NORM);
-        mixer_forward(b, PASS_RECOMPUTE);
-    } else if (keep < KEEP_ALL && b->layer->is_attention) {
+        mixer_forward(b);
+    } else if (!(keep & KEEP_MIXING) && b->layer->is_attention) {
         prepare_queries_and_keys(b);
-    } else if (keep < KEEP_ALL) {
-        convolve_and_mix(b, PASS_RECOMPUTE);
+    } else if (!(keep & KEEP_MIXING)) {
+        convolve_and_mix(b);
     }
     enter(b, IN_MLP);
-    if (keep >= KEEP_PRODUCTS) return;
-    if (keep < KEEP_MIXER) {
+    if (!(keep & KEEP_MIXER)) {
         add_and_norm_forward(b, &b->a->middle, &b->a->input, MLP_NORM);
-    } else {
+    } else if (!(keep & KEEP_GATE_UP)) {
         norm_forward(b, &b->a->middle, MLP_NORM);
     }
-    linear_forward(swiglu_into(NULL, &b->a->gate_up), &b->s->normed, &b->linear[GATE_UP]);
+    if (!(keep & KEEP_GATE_UP)) linear_forward(swiglu_into(NULL, &b->a->gate_up), &b->s->normed, &b->linear[GATE_UP]);
 }
 
 static void layer_backward(const Block *b, int next_unit) {
@@ -731,21 +763,27 @@ static Head head_begin(Model *model, Pass pass) {
     Head head;
     head.norm = norm_with(&model->config, weights_vector(&model->weights, model->final_norm));
     activations_enter(&model->common_memory, IN_HEAD, pack->layout.rows);
-    add_norm_forward(&s->normed, s->last_residual.plain, last->activations.middle.plain, s->branch.plain, &head.norm);
+    Tensor normed = plain_tensor(s->normed.plain, s->normed.rows, s->normed.columns);  // its copies are not live
+    add_norm_forward(&normed, s->last_residual.plain, last->activations.middle.plain, s->branch.plain, &head.norm);
     select_rows(s->selected.plain, s->normed.plain, pack->row_of_target, pack->head_rows, s->normed.columns);
     head.unit = unit_acquire(&model->weights, unit_of(model, model->head), pass == PASS_TRAIN);
     head.linear = unit_linear(&model->weights, &head.unit, model->head, 1);
+    head.linear.weight.by_columns = operand_in(head.linear.format, s->logits.plain, (float *)s->head_scales);
     return head;
 }
 
-// The rows of `whole` that are in the chunk which starts at row `first`.
-static Tensor chunk_of(const Model *model, const Tensor *whole, int first) {
-    const int rows = MIN(HEAD_CHUNK_ROWS, model->pack.head_rows - first);
-    return plain_tensor(whole->plain + (size_t)first * whole->columns, rows, whole->columns);
+// The chunk of s->selected that starts at row `first`.
+static Tensor chunk_at(const Model *model, int first) {
+    Tensor chunk = model->common.chunk;
+    chunk.rows = MIN(chunk.rows, model->pack.head_rows - first);
+    chunk.plain = model->common.selected.plain + (size_t)first * chunk.columns;
+    chunk.ready = FORM_PLAIN;
+    return chunk;
 }
 
 static Tensor head_logits(Model *model, const Head *head, Tensor *chunk) {
-    Tensor logits = plain_tensor(model->common.logits, chunk->rows, model->config.vocabulary);
+    Tensor logits = model->common.logits;
+    logits.rows = chunk->rows;
     linear_forward(store_into(&logits), chunk, &head->linear);
     return logits;
 }
@@ -754,8 +792,8 @@ static Tensor head_logits(Model *model, const Head *head, Tensor *chunk) {
 static void head_forward(Model *model) {
     const DevicePack *pack = &model->pack;
     Head head = head_begin(model, PASS_EVALUATE);
-    for (int first = 0; first < pack->head_rows; first += HEAD_CHUNK_ROWS) {
-        Tensor chunk = chunk_of(model, &model->common.selected, first), logits = head_logits(model, &head, &chunk);
+    for (int first = 0; first < pack->head_rows; first += model->common.chunk.rows) {
+        Tensor chunk = chunk_at(model, first), logits = head_logits(model, &head, &chunk);
         cross_entropy(pack->log_p + first, logits.plain, pack->head_targets + first, NULL, logits.rows, logits.columns);
         mark_hits(pack->hits + first, logits.plain, pack->head_targets + first, logits.rows, logits.columns);
     }
@@ -767,10 +805,10 @@ static void head_backward(Model *model) {
     Common *s = &model->common;
     const DevicePack *pack = &model->pack;
     Head head = head_begin(model, PASS_TRAIN);
-    const Tensor *d_selected = &s->normed;  // which has been read, and is free
-    for (int first = 0; first < pack->head_rows; first += HEAD_CHUNK_ROWS) {
-        Tensor chunk = chunk_of(model, &s->selected, first), d_chunk = chunk_of(model, d_selected, first);
-        Tensor logits = head_logits(model, &head, &chunk);
+    floatX *d_selected = s->normed.plain;  // which has been read, and is free
+    for (int first = 0; first < pack->head_rows; first += model->common.chunk.rows) {
+        Tensor chunk = chunk_at(model, first), logits = head_logits(model, &head, &chunk);
+        Tensor d_chunk = plain_tensor(d_selected + (size_t)first * chunk.columns, chunk.rows, chunk.columns);
         // The logits become their gradient, (softmax - onehot) * weight.
         cross_entropy(pack->log_p + first, logits.plain, pack->head_targets + first, pack->target_weights + first,
                       logits.rows, logits.columns);
@@ -778,7 +816,7 @@ static void head_backward(Model *model) {
         linear_backward_weight(&head.linear, first == 0 ? EPILOGUE_STORE : EPILOGUE_ADD, &logits, &chunk);
     }
     // Each gradient goes back to its row of the pack. A row without a target gets zeros.
-    select_rows(s->branch.plain, d_selected->plain, pack->target_of_row, s->branch.rows, s->branch.columns);
+    select_rows(s->branch.plain, d_selected, pack->target_of_row, s->branch.rows, s->branch.columns);
     add_norm_backward(&s->d_residual, NULL, s->branch.plain, s->last_residual.plain, &head.norm, false);
     unit_release(&model->weights, &head.unit);
 }
@@ -812,9 +850,8 @@ static void layers_forward(Model *model, Pass pass) {
     for (int l = 0; l < n_layers; l++) {
         Layer *layer = &model->layers[l];
         Unit unit = unit_acquire(weights, layer->unit, false);
-        Block b = block_of(model, layer, &unit);
-        layer_forward(&b, l > 0 ? layer - 1 : NULL, pass,
-                      l + 1 < n_layers ? layer[1].unit : unit_of(model, model->head));
+        Block b = block_of(model, layer, &unit, pass);
+        layer_forward(&b, l > 0 ? layer - 1 : NULL, l + 1 < n_layers ? layer[1].unit : unit_of(model, model->head));
         unit_release(weights, &unit);
     }
 }
@@ -839,7 +876,7 @@ static void layers_backward(Model *model) {
     for (int l = model->config.n_layers - 1; l >= model->lowest_trained; l--) {
         Layer *layer = &model->layers[l];
         Unit unit = unit_acquire(&model->weights, layer->unit, true);
-        Block b = block_of(model, layer, &unit);
+        Block b = block_of(model, layer, &unit, PASS_RECOMPUTE);
         layer_backward(&b, l > model->lowest_trained ? layer[-1].unit : layer->unit);
         unit_release(&model->weights, &unit);
     }
@@ -957,7 +994,7 @@ static void sample(Model *model, Sampler *sampler) {
     while (sampler_next_pack(sampler, &model->host_pack)) {
         layers_forward(model, PASS_EVALUATE);
         Head head = head_begin(model, PASS_EVALUATE);
-        Tensor last_rows = chunk_of(model, &model->common.selected, 0), logits = head_logits(model, &head, &last_rows);
+        Tensor last_rows = chunk_at(model, 0), logits = head_logits(model, &head, &last_rows);
         unit_release(&model->weights, &head.unit);
         sampler_take_logits(sampler, logits.plain, logits.columns);
     }

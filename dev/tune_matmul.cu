@@ -11,7 +11,7 @@
 #include <string>
 #include <tuple>
 
-#include "kernels/cuda/matmul/matmul.cuh"
+#include "kernels/cuda/matmul/library.cuh"
 
 static constexpr int USUAL_ROWS = 8192, MOST_ROWS = 65536, HEAD_ROWS = 4096, VOCABULARY = 248320, LORA_RANK = 16;
 static const char USAGE[] =

@@ -68,5 +68,6 @@ void collectives_finalize(void);
 
 // A benchmark's stand-in for either: copies piece p from in + p * in_stride, and holds the stream for `seconds` in all.
 void collective_emulate(void *out, const void *in, size_t in_stride, size_t bytes, int pieces, double seconds);
+void collectives_emulate_sms(int sms);  // and for the SMs that NCCL's kernels would take from the products
 
 END_C_LINKAGE

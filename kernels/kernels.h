@@ -7,7 +7,7 @@
 // Where a product's weight gradient needs a forward result that was not kept, the backward op writes it `again`,
 // with the same bits: it has the inputs in hand anyway. NULL skips that.
 //
-// An op whose comment says so casts its own result where forms_to_cast() asks for that, with the bits of prepare().
+// An op whose comment says so casts its own result if the tensor has memory for that, with the bits of prepare().
 #pragma once
 
 #include <stdbool.h>
@@ -31,6 +31,10 @@ typedef enum { PRODUCT_FORWARD, PRODUCT_D_INPUT, PRODUCT_D_WEIGHT } Direction;
 //
 // In 8 bits a is (m, k) and b is (n, k), and all three are multiples of 16. FP8 may accumulate in less than fp32,
 // except in a weight's gradient: that sums over tokens, a few of which are so large that they would swamp the others.
+//
+// In INT8, k is a multiple of ROTATION and at most INT8_LONGEST_SUM. The sum is exact, and every back end gives the
+// same bits: (float)sum * a's scale * b's scale, rounded to floatX before it is added to anything.
+#define INT8_LONGEST_SUM 131072  // times 127^2, it fits 32 bits
 void multiply(floatX *out, Operand a, Operand b, int m, int n, int k, Direction direction, bool accumulate);
 
 // *maximum as an op stores it for a Tensor. n is a multiple of 16.
@@ -44,6 +48,37 @@ void cast_e4m3(uint8_t *out, uint8_t *out_transposed, float *scale, const floatX
 
 // out (columns, rows) = x (rows, columns) transposed. Both are multiples of 16.
 void transpose_bytes(uint8_t *out, const uint8_t *x, int rows, int columns);
+
+// A few values of a row are far larger than the rest, and would take all of INT8's range. So each ROTATION values
+// along the sum are first multiplied by H, where H[i][j] = (-1)^popcount(i & j) / 8. That spreads a large value over
+// its block. H H^T = I, so a product of two such operands is what it was. Then each row gets the int8_scale() of its
+// largest magnitude, and its bytes are int8_nearest(value, 1 / scale).
+#define ROTATION 64
+#define INT8_WIDEST_ROW 32768
+
+// A rank's share of a weight may start and end in mid-row. All three are multiples of ROTATION.
+typedef struct {
+    size_t first, count;  // elements of a matrix
+    int columns;          // at most INT8_WIDEST_ROW
+} Stretch;
+
+// `out` and x point at the stretch's first element, and `scales` at the matrix's first row. Unless they are known, the
+// scales are set from what the stretch holds of each row. Without `out`, that is all.
+void cast_int8_rows(int8_t *out, float *scales, const floatX *x, Stretch stretch, bool scales_are_known);
+
+// Writes these copies of x, for the backward pass. If its plain form is not ready, it is made from the copy by rows:
+// turned back, scaled, and rounded to floatX. Rows and columns are multiples of ROTATION.
+//
+// A scale here comes from a bound that needs no rotation: the line's largest sum of a block's magnitudes, over 8. That
+// is exact for a lone outlier, and under a bit too large otherwise. Back ends add in different orders, so that a byte
+// in some thousands differs by 1.
+//
+// A tensor that dithers gets next_dither() added before rounding, from random_bits(form, index in the copy / 16). Its
+// many tiny values then count on average, where they would all have become zero.
+void cast_int8(const Tensor *x, unsigned forms);
+
+// out (n) = the largest of n_pieces pieces of n scales. NaN is larger than all. `out` may be the first piece.
+void largest_of_pieces(float *out, const float *pieces, int n_pieces, size_t n, Stream stream);
 
 // The adapters of modules that share an input have their B matrices, (rows, rank) each, back to back. To serve them all
 // with one product, they are spread over a block-diagonal matrix (out, n_blocks * rank) that is zero elsewhere.
@@ -89,7 +124,8 @@ typedef struct {
 } Norm;
 
 // sum = x + branch, rounded to floatX; normed = rms(sum) * scale. All have one shape, at most 8,192 wide.
-// `sum` may be `x`. Without a branch both `sum` and `branch` are NULL, and x is normed.
+// `sum` may be `x`. Without a branch both `sum` and `branch` are NULL, and x is normed. It can cast `normed` by rows to
+// INT8.
 void add_norm_forward(Tensor *normed, floatX *sum, const floatX *x, const floatX *branch, const Norm *norm);
 
 // d_sum = or += the gradient that reaches `sum` through the norm. `normed_again` may be `d_normed`.
@@ -99,14 +135,18 @@ void add_norm_backward(Tensor *d_sum, Tensor *normed_again, const floatX *d_norm
 // hidden (rows, width) = silu(gate) * up, where a row of gate_up (rows, 2 width) is gate, then up. `hidden` may be
 // NULL.
 //
-// If gate_up has a copy by rows, that is written too, for the backward op to read in place of the plain form. In
-// FORMAT_E4M3_BLOCKS each block of gate or of up is cast by its own maximum, the scales are
-// (rows, 2, CEIL_DIV(width, E4M3_BLOCK)), and width is a multiple of 16.
+// If gate_up has a copy by rows, that is written too, for the backward op to read in place of the plain form. Each
+// block of gate or of up is cast by its own maximum, so there are (rows, 2, CEIL_DIV(width, block)) of these:
+// - in FORMAT_E4M3_BLOCKS, scales in fp32;
+// - in FORMAT_INT8_BLOCKS, the maxima themselves, rounded up to bf16. The scale is their int8_scale().
 #define E4M3_BLOCK 128
+#define INT8_BLOCK 32
+HOST_DEVICE int kept_block(Format format) { return format == FORMAT_E4M3_BLOCKS ? E4M3_BLOCK : INT8_BLOCK; }
+HOST_DEVICE int kept_scale_bytes(Format format) { return format == FORMAT_E4M3_BLOCKS ? sizeof(float) : sizeof(bf16); }
 void swiglu_forward(Tensor *hidden, Tensor *gate_up);
 
 // Plain results may lie over the inputs: d_gate_up over gate_up, and hidden_again over d_hidden. From an 8-bit gate_up
-// it can cast instead: d_gate_up both ways, and hidden_again by columns.
+// it can cast instead, to the same kind of 8 bits: d_gate_up both ways, and hidden_again by columns.
 void swiglu_backward(Tensor *d_gate_up, Tensor *hidden_again, const floatX *d_hidden, const Tensor *gate_up);
 
 // ---------------------------------------------------------------------------------------------------------------
@@ -159,7 +199,7 @@ void delta_rule_backward(floatX *d_qkv, float *d_b, float *d_g, void *scratch, c
 // out = rms(x) * scale * silu(z) over each head, with one scale (head_size) for all. out and x are (rows, value width).
 void gated_norm_forward(Tensor *out, const floatX *x, const floatX *qkvz, const Norm *norm, DeltaShape shape);
 
-// Writes d_x and the z columns of d_qkvz. `d_x` may be `d_out`. It can cast `out_again` by columns, and then
+// Writes d_x and the z columns of d_qkvz. `d_x` may be `d_out`. It can cast `out_again` by columns to FP8, and then
 // reads the maximum that the forward op left.
 void gated_norm_backward(floatX *d_x, Tensor *d_qkvz, Tensor *out_again, const floatX *d_out, const floatX *x,
                          const floatX *qkvz, const Norm *norm, DeltaShape shape);

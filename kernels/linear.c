@@ -22,7 +22,9 @@ static Addend adapter_forward(const Tensor *x, const Linear *linear) {
     const int width = adapter_width(linear);
     if (width == 0) return (Addend){0};
     adapter_spread(adapter->block_diagonal, adapter->b, adapter->blocks);
-    narrow_product(adapter->hidden->plain, x->plain, adapter->a, x->rows, width, x->columns, PRODUCT_FORWARD);
+    if (!adapter->hidden_is_kept) {
+        narrow_product(adapter->hidden->plain, x->plain, adapter->a, x->rows, width, x->columns, PRODUCT_FORWARD);
+    }
     return (Addend){adapter->hidden->plain, adapter->block_diagonal, width};
 }
 
@@ -70,10 +72,10 @@ void linear_backward_input(Result d_x, Tensor *d_y, const Linear *linear) {
     Tensor w = linear->weight;
     Product product = {.m = d_y->rows, .n = w.columns, .k = w.rows, .direction = PRODUCT_D_INPUT, .result = d_x};
     product.addend = adapter_backward_input(d_y, linear);
-    product.b = operand_of(&w, FORM_BY_COLUMNS, linear);
     // One pass over d_y makes the copy that the weight's gradient needs as well.
     if (linear->format != FORMAT_FLOATX && linear->gradient.plain) prepare(d_y, FORM_BY_ROWS | FORM_BY_COLUMNS);
     product.a = operand_of(d_y, FORM_BY_ROWS, linear);
+    product.b = operand_of(&w, FORM_BY_COLUMNS, linear);  // last, so that it may lie over the plain d_y
     matmul(&product);
 }
 

@@ -11,6 +11,7 @@ typedef struct {
     floatX *a, *b;         // (n_blocks * rank, in), and the blocks
     floatX *d_a, *d_b;
     Tensor *hidden, *d_hidden;  // (rows, n_blocks * rank) x A^T, kept from the forward pass, and its gradient
+    bool hidden_is_kept;        // the forward product is being computed again
     floatX *block_diagonal;     // (out, n_blocks * rank) scratch for B, or for its gradient
 } Adapter;
 

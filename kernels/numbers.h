@@ -1,6 +1,7 @@
 // Number formats and rounding, bit for bit the same on every back end.
 #pragma once
 
+#include <math.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -74,6 +75,15 @@ HOST_DEVICE float e4m3_to_float(uint8_t byte) {
     return float_of_bits(select_bits(code == 0x7f, 0x7fc00000, sign | select_bits(code < 8, subnormal, normal)));
 }
 
+// INT8 from -127 to 127. As in FP8, a maximum that is not finite gives such a scale.
+HOST_DEVICE float int8_scale(float maximum) { return e4m3_floored(maximum) * (1.0f / 127); }
+
+// x * multiplier to nearest, ties to even. Near 1.5 * 2^23 the floats are the integers, so the low byte is the answer.
+HOST_DEVICE uint32_t int8_in_low_byte(float x, float multiplier) {
+    return bits_of_float(fmaf(x, multiplier, 0x1.8p23f));
+}
+HOST_DEVICE int8_t int8_nearest(float x, float multiplier) { return (int8_t)(uint8_t)int8_in_low_byte(x, multiplier); }
+
 // Counter-based noise: it depends on the key and on an element's index in the whole model, never on the rank count.
 HOST_DEVICE uint32_t random_bits(uint32_t key, uint64_t index) {
     uint32_t x = key + (uint32_t)index * 0x9e3779b1u + (uint32_t)(index >> 32) * 0x85ebca77u;
@@ -85,6 +95,12 @@ HOST_DEVICE uint32_t random_bits(uint32_t key, uint64_t index) {
 // Uniform in (-1, 1), never zero.
 HOST_DEVICE float random_signed_unit(uint32_t key, uint64_t index) {
     return ((float)(random_bits(key, index) >> 9) + 0.5f) * (1.0f / 4194304.0f) - 1.0f;
+}
+
+// Noise in (-0.5, 0.5) for rounding to INT8. Each 16 values along a line start from one draw, and take it in turn.
+HOST_DEVICE float next_dither(uint32_t *draw) {
+    *draw = *draw * 747796405u + 2891336453u;
+    return (float)(int32_t)*draw * (0.499f * 0x1p-31f);
 }
 
 // How AdamW shares one draw between the three values that it rounds.

@@ -2,6 +2,7 @@
 
 // The addend is written first, and the large product adds to it as it stores: that saves a pass over the result.
 void matmul(const Product *product) {
+    if (matmul_fused(product)) return;
     const Product *p = product;
     const Result *result = &p->result;
     floatX *out = result->product->plain;
@@ -16,18 +17,30 @@ void matmul(const Product *product) {
     if (result->kind == EPILOGUE_D_SWIGLU) swiglu_backward(result->out, result->product, out, result->in);
 }
 
-void prepare(Tensor *x, unsigned forms) {
-    const unsigned missing = forms & ~x->ready & ~FORM_PLAIN;
-    if (!missing) return;
-    uint8_t *by_rows = missing & FORM_BY_ROWS ? x->by_rows.data : NULL;
-    uint8_t *by_columns = missing & FORM_BY_COLUMNS ? x->by_columns.data : NULL;
+static void cast_to_e4m3(const Tensor *x, unsigned forms) {
+    uint8_t *by_rows = forms & FORM_BY_ROWS ? x->by_rows.data : NULL;
+    uint8_t *by_columns = forms & FORM_BY_COLUMNS ? x->by_columns.data : NULL;
     if (x->ready & FORM_PLAIN) {
         // Both copies have one scale, in one place.
         cast_e4m3(by_rows, by_columns, x->by_columns.scales, x->plain, x->maximum, x->rows, x->columns);
-    } else if (x->ready & FORM_BY_ROWS) {
-        transpose_bytes(by_columns, x->by_rows.data, x->rows, x->columns);  // a weight, which arrives cast
     } else {
+        transpose_bytes(by_columns, x->by_rows.data, x->rows, x->columns);  // a weight, which arrives cast
+    }
+}
+
+void prepare(Tensor *x, unsigned forms) {
+    const unsigned missing = forms & ~x->ready & ~FORM_PLAIN;
+    if (!missing) return;
+    if (!(x->ready & (FORM_PLAIN | FORM_BY_ROWS))) {
         fail_run("a product reads a tensor that no op has written. This is a bug in train_qwen.");
+    }
+    if (x->by_rows.format == FORMAT_E4M3) {
+        cast_to_e4m3(x, missing);
+    } else if (missing == FORM_BY_ROWS && !x->dithers &&
+               x->columns <= INT8_WIDEST_ROW) {  // in one pass, where cast_int8() takes two
+        cast_int8_rows(x->by_rows.data, x->by_rows.scales, x->plain, (Stretch){0, elements_of(x), x->columns}, false);
+    } else {
+        cast_int8(x, missing);
     }
     x->ready |= missing;
 }

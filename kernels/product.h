@@ -54,6 +54,10 @@ typedef struct {
 
 void matmul(const Product *product);
 
+// The back end's one kernel for all of a product, if it has one that pays. Else it does nothing, and returns false.
+// What only the epilogue reads, it need not write to result.product.
+bool matmul_fused(const Product *product);
+
 // Casts x into those of `forms` that are not current.
 void prepare(Tensor *x, unsigned forms);
 

@@ -11,8 +11,11 @@
 
 typedef enum {
     FORMAT_FLOATX,
-    FORMAT_E4M3,         // FP8 bytes, with one scale for all
-    FORMAT_E4M3_BLOCKS,  // a scale for every E4M3_BLOCK columns. Only for keeping: no product reads it
+    FORMAT_E4M3,  // FP8 bytes, with one scale for all
+    FORMAT_INT8,  // rotated, with a scale for each row: see cast_int8_rows()
+    // Only for keeping gate and up, so no product reads these: see swiglu_forward().
+    FORMAT_E4M3_BLOCKS,
+    FORMAT_INT8_BLOCKS,
 } Format;
 
 // One form of a matrix, ready for one product. A value is its byte's times its scale.
@@ -35,6 +38,7 @@ typedef struct {
     Operand by_rows;     // (rows, columns) for sums along a row
     Operand by_columns;  // (columns, rows) for sums down a column
     unsigned ready;      // the forms that are current. Each op that writes the tensor sets it anew
+    bool dithers;        // as it is cast to INT8: see cast_int8()
 } Tensor;
 
 static inline Operand operand_in(Format format, void *data, float *scales) {
@@ -45,13 +49,12 @@ static inline Operand operand_in(Format format, void *data, float *scales) {
 static inline Operand plain_operand(floatX *data) { return operand_in(FORMAT_FLOATX, data, NULL); }
 
 static inline Tensor plain_tensor(floatX *plain, int rows, int columns) {
-    Tensor made = {rows, columns, plain, NULL, plain_operand(NULL), plain_operand(NULL), FORM_PLAIN};
+    Tensor made = {rows, columns, plain, NULL, plain_operand(NULL), plain_operand(NULL), FORM_PLAIN, false};
     return made;
 }
 
 HOST_DEVICE size_t elements_of(const Tensor *x) { return (size_t)x->rows * x->columns; }
 
-// The forms that an op which can cast its own result writes: the copies, if the tensor has one by columns.
-static inline unsigned forms_to_cast(const Tensor *x, unsigned copies) {
-    return x->by_columns.data ? copies : (unsigned)FORM_PLAIN;
+static inline bool casts_by_columns_to(const Tensor *x, Format format) {
+    return x && x->by_columns.data && x->by_columns.format == format;
 }

@@ -111,6 +111,28 @@ struct Copies {
     Array<float> scale, maximum;
 };
 
+// A tensor with INT8 copies, and `plain` as its ready form.
+struct Int8Copies {
+    explicit Int8Copies(Array<floatX> plain);
+    Tensor tensor() const;
+    void expect_same_as(const Int8Copies &other, unsigned forms) const;  // both the GPU's
+    void expect_twins(unsigned forms) const;                             // but for the order of a rotation's sums
+
+    Array<floatX> plain;
+    Array<int8_t> by_rows, by_columns;
+    Array<float> row_scales, column_scales;
+};
+
+// Room for gate_up in a format for keeping; none in FORMAT_FLOATX.
+struct KeptGateUp {
+    KeptGateUp(Array<floatX> plain, Format format);
+    Tensor tensor() const;
+
+    Array<floatX> plain;
+    Format format;
+    Array<uint8_t> bytes, scales;
+};
+
 void free_arrays();                        // all of them, before their case ends
 void share_gpu_values(const View &array);  // the twin goes on from the GPU's values of this whole array
 

@@ -63,7 +63,59 @@ static void check_saving_e4m3(int rows, int width) {
     time_gpu("backward", backward);
 }
 
+KeptGateUp::KeptGateUp(Array<floatX> plain, Format format)
+    : plain(plain),
+      format(format),
+      bytes(poisoned<uint8_t>("kept bytes", plain.n_rows, plain.n_columns)),
+      scales(poisoned<uint8_t>("kept scales", plain.n_rows,
+                               2 * CEIL_DIV(plain.n_columns / 2, kept_block(format)) * kept_scale_bytes(format))) {}
+
+Tensor KeptGateUp::tensor() const {
+    Tensor gate_up = *plain.tensor();
+    if (format != FORMAT_FLOATX) gate_up.by_rows = operand_in(format, (uint8_t *)bytes, (float *)(uint8_t *)scales);
+    return gate_up;
+}
+
+static void check_keeping_int8(int rows, int width) {
+    KeptGateUp kept(normal("gate_up", rows, 2 * width, 3), FORMAT_INT8_BLOCKS);
+    fill_normal(kept.plain.rows(1, 1), 0, 0);
+    fill_normal(kept.plain.rows(rows - 1, 1).columns(2 * width - 1, 1), 0, -1e4f);
+    auto d_hidden = normal("d_hidden", rows, width), hidden = poisoned("hidden", rows, width);
+    auto d_gate_up = poisoned("d_gate_up", rows, 2 * width), again = poisoned("hidden again", rows, width);
+    run_both([&] {
+        Tensor gate_up = kept.tensor();
+        OP(swiglu_forward)(hidden.tensor(), &gate_up);
+        OP(swiglu_backward)(d_gate_up.tensor(), again.tensor(), d_hidden, &gate_up);
+    });
+    expect_twin_bits(kept.bytes);
+    expect_twin_bits(kept.scales);
+    for (const View &out : {hidden, d_gate_up, again}) expect_close(out, ROUNDED_ONCE);
+    if (rows % ROTATION || width % ROTATION) return;
+
+    Int8Copies fused[] = {Int8Copies(d_gate_up), Int8Copies(again)},
+               apart[] = {Int8Copies(d_gate_up), Int8Copies(again)};
+    const unsigned forms[] = {FORM_BY_ROWS | FORM_BY_COLUMNS, FORM_BY_COLUMNS};
+    Action casting = [&] {
+        Tensor gradient = fused[0].tensor(), hidden_again = fused[1].tensor(), gate_up = kept.tensor();
+        gradient.plain = hidden_again.plain = nullptr;
+        swiglu_backward(&gradient, &hidden_again, d_hidden, &gate_up);
+    };
+    run_gpu([&] {
+        casting();
+        for (int i = 0; i < 2; i++) {
+            Tensor plain = apart[i].tensor();
+            prepare(&plain, forms[i]);
+        }
+    });
+    for (int i = 0; i < 2; i++) fused[i].expect_same_as(apart[i], forms[i]);
+    time_gpu("casting", casting);
+}
+
 CASES {
+    for (auto [rows, width] : {std::pair(37, 136), {64, 64}, {1216, 320}}) {
+        add_case(SMALL, text("swiglu int8 %d x %d", rows, width), [r = rows, w = width] { check_keeping_int8(r, w); });
+    }
+    add_case(LARGE, "swiglu int8 8192 x 17408", [] { check_keeping_int8(8192, 17408); });
     for (int width : {8, 1536, 2056}) add_case(SMALL, text("swiglu 37 x %d", width), [=] { check_swiglu(37, width); });
     for (int width : {16, 1168})
         add_case(SMALL, text("swiglu fp8 37 x %d", width), [=] { check_saving_e4m3(37, width); });

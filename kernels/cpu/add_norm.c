@@ -21,6 +21,9 @@ void add_norm_forward(Tensor *normed, floatX *sum, const floatX *x, const floatX
         store_floats(normed->plain + at, row, width);
     }
     finish_plain(normed);
+    if (normed->by_rows.format != FORMAT_INT8) return;
+    store_int8_rows(normed->by_rows.data, normed->by_rows.scales, normed->plain, (Stretch){0, n, width}, false);
+    normed->ready |= FORM_BY_ROWS;
 }
 
 void add_norm_backward(Tensor *d_sum, Tensor *normed_again, const floatX *d_normed, const floatX *sum, const Norm *norm,

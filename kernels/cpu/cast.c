@@ -57,25 +57,27 @@ void cast_e4m3(uint8_t *out, uint8_t *out_transposed, float *scale, const floatX
     cast(out, out_transposed, scale, x, maximum, rows, columns);
 }
 
-floatX *begin_values(const Tensor *out) {
+floatX *begin_values(const Tensor *out, unsigned forms) {
     if (!out) return NULL;
-    if (out->by_columns.data) return allocate(elements_of(out), sizeof(floatX));
+    if (forms != FORM_PLAIN) return allocate(elements_of(out), sizeof(floatX));
     WRITES(out->plain, elements_of(out));
     return out->plain;
 }
 
-void finish_values(Tensor *out, floatX *values, unsigned copies, bool known_maximum) {
+void finish_values(Tensor *out, floatX *values, unsigned forms, bool known_maximum) {
     if (!out) return;
-    const unsigned forms = forms_to_cast(out, copies);
     Tensor whole = *out;
     whole.plain = values;
     if (forms == FORM_PLAIN || !known_maximum) finish_plain(&whole);
-    if (forms != FORM_PLAIN) {
+    out->ready = forms;
+    if (forms == FORM_PLAIN) return;
+    if (out->by_columns.format == FORMAT_INT8) {
+        store_int8_copies(out, values, forms);
+    } else {
         cast(forms & FORM_BY_ROWS ? out->by_rows.data : NULL, out->by_columns.data, out->by_columns.scales, values,
              out->maximum, out->rows, out->columns);
-        free(values);
     }
-    out->ready = forms;
+    free(values);
 }
 
 void transpose_bytes(uint8_t *out, const uint8_t *x, int rows, int columns) {

@@ -36,3 +36,5 @@ void collective_emulate(void *out, const void *in, size_t in_stride, size_t byte
 }
 
 void collectives_finalize(void) {}
+
+void collectives_emulate_sms(int sms) { (void)sms; }

@@ -66,10 +66,14 @@ static inline void finish_plain(Tensor *out) {
     if (out) finish_columns(out, 0, out->columns, false);
 }
 
+// cast_int8_rows() and cast_int8(), as parts of another op.
+void store_int8_rows(int8_t *out, float *scales, const floatX *x, Stretch stretch, bool scales_are_known);
+void store_int8_copies(const Tensor *out, const floatX *values, unsigned forms);
+
 // An op that can cast writes all of a tensor into begin_values(), which is NULL for no tensor. finish_values() then
-// makes forms_to_cast() of them. With `known_maximum`, copies take the maximum that is there already.
-floatX *begin_values(const Tensor *out);
-void finish_values(Tensor *out, floatX *values, unsigned copies, bool known_maximum);
+// makes `forms` of them: the plain one, or copies. With `known_maximum`, FP8 takes the maximum that is there already.
+floatX *begin_values(const Tensor *out, unsigned forms);
+void finish_values(Tensor *out, floatX *values, unsigned forms, bool known_maximum);
 
 // Columns [column, column + width) of an example's rows, as a new (length, width) array, and back.
 static inline float *load_columns(const floatX *in, int stride, Example example, int column, int width) {

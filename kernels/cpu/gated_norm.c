@@ -38,7 +38,8 @@ void gated_norm_backward(floatX *d_x, Tensor *d_qkvz, Tensor *out_again, const f
     WRITES(d_x, (size_t)rows * width);
     WRITES(d_qkvz->plain, (size_t)rows * qkvz_width);
     WRITES(norm->gradient, n);
-    floatX *again = begin_values(out_again);
+    const unsigned forms = casts_by_columns_to(out_again, FORMAT_E4M3) ? FORM_BY_COLUMNS : FORM_PLAIN;
+    floatX *again = begin_values(out_again, forms);
     float *d_weight = allocate((size_t)STRIPES * n, sizeof *d_weight);
 #pragma omp parallel for
     for (size_t stripe = 0; stripe < STRIPES; stripe++) {
@@ -62,5 +63,5 @@ void gated_norm_backward(floatX *d_x, Tensor *d_qkvz, Tensor *out_again, const f
     }
     add_stripes(norm->gradient, d_weight, n);
     finish_columns(d_qkvz, delta_qkv_width(shape), width, false);
-    finish_values(out_again, again, FORM_BY_COLUMNS, true);
+    finish_values(out_again, again, forms, true);
 }

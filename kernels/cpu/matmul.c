@@ -1,6 +1,7 @@
 #include <cblas.h>
 
 #include "kernels/cpu/common.h"
+#include "kernels/product.h"
 
 #define BLOCK_LIMIT 768  // rows and columns of one thread's piece of the result, whatever the thread count
 
@@ -47,8 +48,72 @@ static void product(floatX *out, float scale, Operand a, bool a_transposed, Oper
     release(result, c);
 }
 
+// This many products of bytes add up to less than 2^24, so fp32 sums them exactly, in any order.
+#define EXACT_TERMS 1024
+
+// `count` columns of `rows` rows of bytes, in fp32. To be freed.
+static float *bytes_as_floats(const int8_t *bytes, size_t stride, int rows, int count) {
+    float *floats = allocate((size_t)rows * count, sizeof *floats);
+    for (size_t i = 0; i < (size_t)rows; i++) {
+        for (int j = 0; j < count; j++) floats[i * count + j] = bytes[i * stride + j];
+    }
+    return floats;
+}
+
+// (m, n) sums of k terms. To be freed.
+static int32_t *integer_sums(const int8_t *a, const int8_t *b, int m, int n, int k) {
+    int32_t *sums = allocate((size_t)m * n, sizeof *sums);
+    float *part = allocate((size_t)m * n, sizeof *part);
+    for (int first = 0; first < k; first += EXACT_TERMS) {
+        const int terms = MIN(EXACT_TERMS, k - first);
+        float *left = bytes_as_floats(a + first, k, m, terms), *right = bytes_as_floats(b + first, k, n, terms);
+        cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, m, n, terms, 1, left, terms, right, terms, 0, part, n);
+        for (size_t i = 0; i < (size_t)m * n; i++) sums[i] += (int32_t)part[i];
+        free(left), free(right);
+    }
+    free(part);
+    return sums;
+}
+
+static void int8_product(floatX *out, Operand a, Operand b, int m, int n, int k, bool accumulate) {
+    const int8_t *left = a.data, *right = b.data;
+    READS(left, (size_t)m * k);
+    READS(right, (size_t)n * k);
+    READS(a.scales, m);
+    READS(b.scales, n);
+    WRITES(out, (size_t)m * n);
+    const int block_rows = block_size(m), block_columns = n <= BLOCK_LIMIT ? n : block_size(n);
+#pragma omp parallel for collapse(2) schedule(dynamic)
+    for (int top = 0; top < m; top += block_rows) {
+        for (int first = 0; first < n; first += block_columns) {
+            const int rows = MIN(block_rows, m - top), columns = MIN(block_columns, n - first);
+            int32_t *sums = integer_sums(left + (size_t)top * k, right + (size_t)first * k, rows, columns, k);
+            for (int i = 0; i < rows; i++) {
+                floatX *row = out + (size_t)(top + i) * n + first;
+                for (int j = 0; j < columns; j++) {
+                    // Through memory, so that the compiler cannot fuse the last multiplication with the addition.
+                    volatile float scaled = (float)sums[i * columns + j] * a.scales[top + i] * b.scales[first + j];
+                    const floatX rounded = to_floatX(scaled);
+                    row[j] = accumulate ? to_floatX(to_float(row[j]) + to_float(rounded)) : rounded;
+                }
+            }
+            free(sums);
+        }
+    }
+}
+
+bool matmul_fused(const Product *product) {
+    (void)product;
+    return false;
+}
+
 void multiply(floatX *out, Operand a, Operand b, int m, int n, int k, Direction direction, bool accumulate) {
-    CPU_OP_ON(STREAM_COMPUTE, a.format == FORMAT_E4M3 ? "matmul_e4m3" : "matmul", 2.0 * m * n * k);
+    static const char *const names[] = {"matmul", "matmul_e4m3", "matmul_int8"};
+    CPU_OP_ON(STREAM_COMPUTE, names[a.format], 2.0 * m * n * k);
+    if (a.format == FORMAT_INT8) {
+        int8_product(out, a, b, m, n, k, accumulate);
+        return;
+    }
     if (a.format == FORMAT_FLOATX) {
         product(out, 1, a, direction == PRODUCT_D_WEIGHT, b, direction == PRODUCT_FORWARD, m, n, k, accumulate);
         return;

@@ -1,16 +1,24 @@
 #include "kernels/cpu/common.h"
 
 // A `half` is the gate or the up of one row: 2 t and 2 t + 1.
-static float *scales_of(Operand kept, size_t half, int width) {
-    return kept.scales + half * CEIL_DIV(width, E4M3_BLOCK);
+static size_t scale_index(Operand kept, size_t half, int column, int width) {
+    return half * CEIL_DIV(width, kept_block(kept.format)) + column / kept_block(kept.format);
 }
 
 static void keep_half(Operand kept, const floatX *values, size_t half, int width) {
-    for (int first = 0; first < width; first += E4M3_BLOCK) {
-        int count = MIN(E4M3_BLOCK, width - first);
-        float maximum = float_of_bits(largest_magnitude_bits(values + first, count));
-        scales_of(kept, half, width)[first / E4M3_BLOCK] = e4m3_scale(maximum);
-        store_e4m3((uint8_t *)kept.data + half * width + first, values + first, count, maximum);
+    for (int first = 0; first < width; first += kept_block(kept.format)) {
+        const int count = MIN(kept_block(kept.format), width - first);
+        const size_t index = scale_index(kept, half, first, width);
+        const float maximum = float_of_bits(largest_magnitude_bits(values + first, count));
+        uint8_t *bytes = (uint8_t *)kept.data + half * width + first;
+        if (kept.format == FORMAT_E4M3_BLOCKS) {
+            kept.scales[index] = e4m3_scale(maximum);
+            store_e4m3(bytes, values + first, count, maximum);
+            continue;
+        }
+        const bf16 rounded_up = ((bf16 *)kept.scales)[index] = bf16_truncated(maximum, 0xffff);
+        const float multiplier = 1 / int8_scale(bf16_to_float(rounded_up));
+        for (int i = 0; i < count; i++) bytes[i] = (uint8_t)int8_nearest(to_float(values[first + i]), multiplier);
     }
 }
 
@@ -21,8 +29,14 @@ static void load_half(float *out, const Tensor *gate_up, size_t half, int width)
         return;
     }
     const uint8_t *bytes = (const uint8_t *)kept.data + half * width;
-    const float *scales = scales_of(kept, half, width);
-    for (int i = 0; i < width; i++) out[i] = e4m3_to_float(bytes[i]) * scales[i / E4M3_BLOCK];
+    for (int first = 0; first < width; first += kept_block(kept.format)) {
+        const size_t index = scale_index(kept, half, first, width);
+        const bool e4m3 = kept.format == FORMAT_E4M3_BLOCKS;
+        const float scale = e4m3 ? kept.scales[index] : int8_scale(bf16_to_float(((const bf16 *)kept.scales)[index]));
+        for (int i = first; i < MIN(first + kept_block(kept.format), width); i++) {
+            out[i] = (e4m3 ? e4m3_to_float(bytes[i]) : (float)(int8_t)bytes[i]) * scale;
+        }
+    }
 }
 
 void swiglu_forward(Tensor *hidden, Tensor *gate_up) {
@@ -51,7 +65,10 @@ void swiglu_backward(Tensor *d_gate_up, Tensor *hidden_again, const floatX *d_hi
     READS(d_hidden, (size_t)rows * width);
     READS((const uint8_t *)gate_up->by_rows.data, elements_of(gate_up));
     if (!gate_up->by_rows.data) READS(gate_up->plain, elements_of(gate_up));
-    floatX *gradient = begin_values(d_gate_up), *again = begin_values(hidden_again);
+    const bool casts = d_gate_up->by_columns.data;
+    const unsigned gradient_forms = casts ? FORM_BY_ROWS | FORM_BY_COLUMNS : FORM_PLAIN;
+    const unsigned hidden_forms = casts ? FORM_BY_COLUMNS : FORM_PLAIN;
+    floatX *gradient = begin_values(d_gate_up, gradient_forms), *again = begin_values(hidden_again, hidden_forms);
 #pragma omp parallel
     {
         float *gate = allocate(2 * (size_t)width, sizeof *gate), *up = gate + width;
@@ -70,6 +87,6 @@ void swiglu_backward(Tensor *d_gate_up, Tensor *hidden_again, const floatX *d_hi
         }
         free(gate);
     }
-    finish_values(d_gate_up, gradient, FORM_BY_ROWS | FORM_BY_COLUMNS, false);
-    finish_values(hidden_again, again, FORM_BY_COLUMNS, false);
+    finish_values(d_gate_up, gradient, gradient_forms, false);
+    finish_values(hidden_again, again, hidden_forms, false);
 }

@@ -1,6 +1,6 @@
 // Residual add with RMSNorm. The threads (., y) of a block hold a row, one vector each. Both directions add up a row's
 // squares in the same order, so `normed_again` has the forward's bits.
-#include "kernels/cuda/common/vectors.cuh"
+#include "kernels/cuda/common/int8.cuh"
 
 static constexpr int MAX_THREADS = 1024;
 
@@ -19,8 +19,9 @@ static __device__ void sum_over_row(float (&values)[N], float (&warp_sums)[N][WA
     UNROLLED for (int i = 0; i < N; i++) values[i] = lane_sum(lane < warps ? warp_sums[i][first_warp + lane] : 0);
 }
 
-// One block a row.
-static __global__ void __launch_bounds__(MAX_THREADS)
+// One block a row. With 32 registers, three of the 27B's rows fit an SM.
+template <bool INT8>
+static __global__ void __maxnreg__(32)
     add_norm_forward_kernel(Tensor normed, bf16 *sum, const bf16 *x, const bf16 *branch, Norm norm, int width) {
     __shared__ float warp_sums[1][WARP];
     int column = threadIdx.x * VECTOR;
@@ -36,10 +37,17 @@ static __global__ void __launch_bounds__(MAX_THREADS)
     float squares[] = {dot(total, total)};
     sum_over_row(squares, warp_sums);
     Maximum maximum;
+    Packed result[1] = {};
     if (column < width) {
-        store(normed.plain + at, total * inverse_rms(squares[0], width, norm.eps) * load_scale(norm, column), maximum);
+        result[0] = pack(total * inverse_rms(squares[0], width, norm.eps) * load_scale(norm, column));
+        store(normed.plain + at, result[0], maximum);
     }
-    maximum.raise_as_block(normed.maximum);
+    if constexpr (INT8) {
+        int8_t *bytes = (int8_t *)normed.by_rows.data + (size_t)blockIdx.x * width;
+        cast_row(bytes, normed.by_rows.scales + blockIdx.x, result, width, false);
+    } else {
+        maximum.raise_as_block(normed.maximum);
+    }
 }
 
 // One block an SM. It strides over the rows, loading the next while it works on one, and keeps the weight's gradient
@@ -89,8 +97,10 @@ static int threads_for_row(int width) {
 
 void add_norm_forward(Tensor *normed, floatX *sum, const floatX *x, const floatX *branch, const Norm *norm) {
     const int rows = normed->rows, width = normed->columns;
-    OpScope scope("add_norm_forward", 0, (branch ? 4.0 : 2.0) * rows * width * sizeof(bf16));
-    launch(add_norm_forward_kernel, rows, threads_for_row(width), 0, to_fill(normed), sum, x, branch, *norm, width);
+    const bool int8 = normed->by_rows.format == FORMAT_INT8;
+    OpScope scope("add_norm_forward", 0, ((branch ? 4.0 : 2.0) * sizeof(bf16) + int8) * rows * width);
+    launch(int8 ? add_norm_forward_kernel<true> : add_norm_forward_kernel<false>, rows, threads_for_row(width), 0,
+           to_fill(normed, int8 ? FORM_PLAIN | FORM_BY_ROWS : FORM_PLAIN), sum, x, branch, *norm, width);
 }
 
 void add_norm_backward(Tensor *d_sum, Tensor *normed_again, const floatX *d_normed, const floatX *sum, const Norm *norm,

@@ -187,6 +187,8 @@ static void CUDART_CB finish_transfer(void *) {
     clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &link_free_at, nullptr);
 }
 
+void collectives_emulate_sms(int sms) { leave_sms_to_collectives(sms); }
+
 void collective_emulate(void *out, const void *in, size_t in_stride, size_t bytes, int pieces, double seconds) {
     OpScope scope("emulated_collective", 0, (double)bytes * (pieces - 1), STREAM_COLLECTIVE);
     cudaStream_t stream = cuda_stream(STREAM_COLLECTIVE);

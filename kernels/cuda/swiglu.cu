@@ -1,4 +1,6 @@
-// SwiGLU. The 16 threads (., y) of a block hold a span: E4M3_BLOCK hidden units of one row, a vector each.
+// SwiGLU. The 16 threads (., y) of a block hold a span: E4M3_BLOCK columns of one row, a vector each.
+#include "kernels/cuda/common/rotation.cuh"
+#include "kernels/cuda/common/swiglu.cuh"
 #include "kernels/cuda/common/transposer.cuh"
 
 static constexpr int LANES = E4M3_BLOCK / VECTOR;
@@ -7,8 +9,8 @@ static constexpr int TURNS_WITH_MAXIMUM = 4;  // spans a thread, so that fewer b
 
 struct Place {
     bool exists;
-    size_t hidden, gate, up;
-    unsigned gate_scale, up_scale;
+    unsigned row, column;
+    size_t hidden, gate;
 };
 
 struct Spans {
@@ -23,77 +25,40 @@ struct Spans {
 
     __device__ Place place(unsigned turn) const {
         unsigned span = (blockIdx.x * turns + turn) * BLOCK_SPANS + threadIdx.y, row = span / per_row;
-        unsigned column = (span - row * per_row) * E4M3_BLOCK + threadIdx.x * VECTOR, scale = span + row * per_row;
-        size_t before = (size_t)row * width, gate = 2 * before + column;
-        return {row < rows && column < width, before + column, gate, gate + width, scale, scale + per_row};
+        unsigned column = (span - row * per_row) * E4M3_BLOCK + threadIdx.x * VECTOR;
+        size_t before = (size_t)row * width;
+        return {row < rows && column < width, row, column, before + column, 2 * before + column};
     }
 };
 
-static __device__ Floats silu_of(Floats x) {
-    FOR_VECTOR(i) x[i] *= sigmoid(x[i]);
-    return x;
-}
-
-static __device__ void save_e4m3(const Operand &saved, Packed gate, Packed up, const Place &at) {
-    Maximum of_gate, of_up;
-    of_gate.see(gate), of_up.see(up);
-    uint32_t both = of_gate.bits() | of_up.bits() >> 16;
-    UNROLLED for (int distance = LANES / 2; distance > 0; distance /= 2) both =
-        __vmaxu2(both, __shfl_xor_sync(~0u, both, distance));
-    if (!at.exists) return;
-    auto save = [&](Packed values, size_t first, unsigned scale, float maximum) {
-        store_bytes((uint8_t *)saved.data + first, cast_vector(values, e4m3_multiplier(maximum)));
-        if (threadIdx.x == 0) saved.scales[scale] = e4m3_scale(maximum);
-    };
-    save(gate, at.gate, at.gate_scale, __uint_as_float(both & 0xffff0000));
-    save(up, at.up, at.up_scale, __uint_as_float(both << 16));
-}
-
-template <bool E4M3>
+template <Format KEPT>
 static __global__ void __launch_bounds__(THREADS, 6)
-    swiglu_forward_kernel(Tensor hidden, Operand saved, const bf16 *gate_up, Spans spans) {
+    swiglu_forward_kernel(Tensor hidden, Operand kept, const bf16 *gate_up, Spans spans) {
     Maximum maximum;
 #pragma unroll 1
     for (unsigned turn = 0; turn < spans.turns; turn++) {
         Place at = spans.place(turn);
         Packed gate = {}, up = {};
-        if (at.exists) gate = load_packed(gate_up + at.gate), up = load_packed(gate_up + at.up);
-        if (at.exists && hidden.plain) store(hidden.plain + at.hidden, silu_of(unpack(gate)) * unpack(up), maximum);
-        if constexpr (E4M3) save_e4m3(saved, gate, up, at);
+        if (at.exists) gate = load_packed(gate_up + at.gate), up = load_packed(gate_up + at.gate + spans.width);
+        if (at.exists && hidden.plain) store(hidden.plain + at.hidden, swiglu_of(gate, up), maximum);
+        if constexpr (KEPT != FORMAT_FLOATX)
+            KeptPlace<KEPT>{kept, at.row, at.column, spans.width}.store(gate, up, at.exists);
     }
     maximum.raise_as_block(hidden.maximum);
 }
 
-struct Gradients {
-    Packed d_gate, d_up, hidden;
-};
-
-static __device__ Gradients gradients_of(const Floats &d, const Floats &gate, const Floats &up) {
-    Floats silu, slope;
-    FOR_VECTOR(i) {
-        float s = sigmoid(gate[i]);
-        silu[i] = gate[i] * s;
-        slope[i] = silu_slope(gate[i], s);
-    }
-    return {pack(d * up * slope), pack(d * silu), pack(silu * up)};
-}
-
-template <bool E4M3>
+template <Format KEPT>
 static __global__ void __launch_bounds__(THREADS, 5)
-    swiglu_backward_kernel(Tensor d_gate_up, Tensor hidden, const bf16 *d_hidden, Operand saved, Spans spans) {
-    auto load_saved = [&](size_t first, unsigned scale) {
-        return E4M3 ? unpack_e4m3(*(const Bytes *)((uint8_t *)saved.data + first)) * saved.scales[scale]
-                    : load((const bf16 *)saved.data + first);
-    };
+    swiglu_backward_kernel(Tensor d_gate_up, Tensor hidden, const bf16 *d_hidden, Operand kept, Spans spans) {
     Maximum of_gradient, of_hidden;
 #pragma unroll 1
     for (unsigned turn = 0; turn < spans.turns; turn++) {
         Place at = spans.place(turn);
         if (!at.exists) continue;
-        Gradients result = gradients_of(load(d_hidden + at.hidden), load_saved(at.gate, at.gate_scale),
-                                        load_saved(at.up, at.up_scale));
+        Gradients result =
+            KeptPlace<KEPT>{kept, at.row, at.column, spans.width}.gradients(load_packed(d_hidden + at.hidden));
         store(d_gate_up.plain + at.gate, result.d_gate, of_gradient);
-        store(d_gate_up.plain + at.up, result.d_up, of_gradient);
+        store(d_gate_up.plain + at.gate + spans.width, result.d_up, of_gradient);
         if (hidden.plain) store(hidden.plain + at.hidden, result.hidden, of_hidden);
     }
     of_gradient.raise_as_block(d_gate_up.maximum);
@@ -159,33 +124,76 @@ static __global__ void __launch_bounds__(THREADS, 3)
     of_hidden.store((uint8_t *)hidden.by_columns.data, square);
 }
 
+// INT8 takes two runs as well. A block has three tiles: of d_gate, of d_up and of hidden.
+template <Sweep SWEEP>
+static __global__ void __launch_bounds__(ROTATING_THREADS, 4)
+    swiglu_rotating_kernel(Tensor d_gate_up, Tensor hidden, const bf16 *d_hidden, Operand kept) {
+    using Kept = KeptPlace<FORMAT_INT8_BLOCKS>;
+    __shared__ RotationTile d_gate, d_up, again;
+    const TilePlace place(SWEEP, ROTATION);
+    if (place.row >= hidden.rows) return;
+    const unsigned width = hidden.columns, column = place.column + fill_vector() * VECTOR;
+    Packed d[FILL_TURNS], gate[FILL_TURNS], up[FILL_TURNS];
+    UNROLLED for (int turn = 0; turn < FILL_TURNS; turn++) {
+        const Kept at = {kept, (unsigned)min(place.row + fill_row(turn), hidden.rows - 1), column, width};
+        d[turn] = load_packed(d_hidden + (size_t)at.row * width + column), gate[turn] = at.load(0),
+        up[turn] = at.load(1);
+    }
+    UNROLLED for (int turn = 0; turn < FILL_TURNS; turn++) {
+        const Gradients result = gradients_of(unpack(d[turn]), Kept::values_of(gate[turn]), Kept::values_of(up[turn]));
+        const int row = fill_row(turn), vector = fill_vector();
+        d_gate.at(row, vector) = result.d_gate, d_up.at(row, vector) = result.d_up,
+                       again.at(row, vector) = result.hidden;
+    }
+    __syncthreads();
+    d_gate.by_rows<SWEEP>(d_gate_up, place.row, place.column);
+    d_up.by_rows<SWEEP>(d_gate_up, place.row, width + place.column);
+    d_gate.by_columns<SWEEP>(d_gate_up, place.row, place.column);
+    d_up.by_columns<SWEEP>(d_gate_up, place.row, width + place.column);
+    again.by_columns<SWEEP>(hidden, place.row, place.column);
+}
+
+template <typename Kernel>
+static Kernel kernel_for(Operand kept, Kernel for_plain, Kernel for_e4m3, Kernel for_int8) {
+    return kept.format == FORMAT_FLOATX ? for_plain : kept.format == FORMAT_E4M3_BLOCKS ? for_e4m3 : for_int8;
+}
+
 void swiglu_forward(Tensor *hidden, Tensor *gate_up) {
     const int rows = gate_up->rows, width = gate_up->columns / 2;
-    const bool e4m3 = gate_up->by_rows.data;
-    if (!hidden && !e4m3) return;
-    OpScope scope("swiglu_forward", 0, (2.0 + e4m3 + (hidden != nullptr)) * rows * width * sizeof(bf16));
+    const Operand kept = kept_form(gate_up);
+    const bool rounds = kept.format != FORMAT_FLOATX;
+    if (!hidden && !rounds) return;
+    OpScope scope("swiglu_forward", 0, (2.0 + rounds + (hidden != nullptr)) * rows * width * sizeof(bf16));
     Tensor out = to_fill(hidden);
     Spans spans(rows, width, out.maximum);
-    launch(e4m3 ? swiglu_forward_kernel<true> : swiglu_forward_kernel<false>, spans.blocks(), dim3(LANES, BLOCK_SPANS),
-           0, out, gate_up->by_rows, gate_up->plain, spans);
-    if (e4m3) gate_up->ready |= FORM_BY_ROWS;
+    auto kernel = kernel_for(kept, swiglu_forward_kernel<FORMAT_FLOATX>, swiglu_forward_kernel<FORMAT_E4M3_BLOCKS>,
+                             swiglu_forward_kernel<FORMAT_INT8_BLOCKS>);
+    launch(kernel, spans.blocks(), dim3(LANES, BLOCK_SPANS), 0, out, kept, gate_up->plain, spans);
+    if (rounds) gate_up->ready |= FORM_BY_ROWS;
 }
 
 void swiglu_backward(Tensor *d_gate_up, Tensor *hidden_again, const floatX *d_hidden, const Tensor *gate_up) {
     const int rows = gate_up->rows, width = gate_up->columns / 2;
-    const bool e4m3 = gate_up->by_rows.data, casts = d_gate_up->by_columns.data;
-    const Operand saved = e4m3 ? gate_up->by_rows : plain_operand(gate_up->plain);
-    double unit_bytes = casts ? 13 : (5.0 - e4m3 + (hidden_again != nullptr)) * sizeof(bf16);
-    OpScope scope("swiglu_backward", 0, unit_bytes * rows * width);
+    const Operand kept = kept_form(gate_up);
+    const bool rounded = kept.format != FORMAT_FLOATX, casts = d_gate_up->by_columns.data;
+    double column_bytes = casts ? 13 : (5.0 - rounded + (hidden_again != nullptr)) * sizeof(bf16);
+    OpScope scope("swiglu_backward", 0, column_bytes * rows * width);
     Tensor out = to_fill(d_gate_up, casts ? FORM_BY_ROWS | FORM_BY_COLUMNS : FORM_PLAIN);
     Tensor again = to_fill(hidden_again, casts ? FORM_BY_COLUMNS : FORM_PLAIN);
-    if (casts) {
-        for (auto kernel : {swiglu_maxima_kernel, swiglu_casting_kernel}) {
-            launch(kernel, tiles_of(rows, width), dim3(SIDE, SIDE), 0, out, again, d_hidden, saved, rows, width);
+    if (casts_by_columns_to(d_gate_up, FORMAT_INT8)) {
+        clear_scales(out, out.ready), clear_scales(again, again.ready);
+        for (auto kernel : {swiglu_rotating_kernel<MEASURE>, swiglu_rotating_kernel<CAST>}) {
+            launch(kernel, TilePlace::grid(rows, width, ROTATION), ROTATING_THREADS, 0, out, again, d_hidden, kept);
         }
-        return;
+    } else if (casts) {
+        for (auto kernel : {swiglu_maxima_kernel, swiglu_casting_kernel}) {
+            launch(kernel, tiles_of(rows, width), dim3(SIDE, SIDE), 0, out, again, d_hidden, kept, rows, width);
+        }
+    } else {
+        Spans spans(rows, width, out.maximum || again.maximum);
+        auto kernel =
+            kernel_for(kept, swiglu_backward_kernel<FORMAT_FLOATX>, swiglu_backward_kernel<FORMAT_E4M3_BLOCKS>,
+                       swiglu_backward_kernel<FORMAT_INT8_BLOCKS>);
+        launch(kernel, spans.blocks(), dim3(LANES, BLOCK_SPANS), 0, out, again, d_hidden, kept, spans);
     }
-    Spans spans(rows, width, out.maximum || again.maximum);
-    launch(e4m3 ? swiglu_backward_kernel<true> : swiglu_backward_kernel<false>, spans.blocks(),
-           dim3(LANES, BLOCK_SPANS), 0, out, again, d_hidden, saved, spans);
 }

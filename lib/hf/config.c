@@ -187,7 +187,10 @@ void config_check_kernels(const Config *config) {
     }
 }
 
-void config_check_fp8(const Config *config) {
+void config_check_format(const Config *config, Format format) {
+    if (format == FORMAT_FLOATX) return;
+    const char *flag = format == FORMAT_INT8 ? "--int8" : "--fp8";
+    const int multiple = format == FORMAT_INT8 ? ROTATION : 16;
     const struct {
         const char *key;
         int size;
@@ -196,9 +199,14 @@ void config_check_fp8(const Config *config) {
                  {"head_dim", config->attention.head_size},
                  {"linear_key_head_dim", config->delta.head_size}};
     for (int i = 0; i < COUNT_OF(sizes); i++) {
-        if (sizes[i].size % 16 == 0) continue;
-        fail_input("--fp8 needs widths that are multiples of 16, and config.json's %s is %d.", sizes[i].key,
-                   sizes[i].size);
+        if (sizes[i].size % multiple == 0) continue;
+        fail_input("%s needs widths that are multiples of %d, and config.json's %s is %d.", flag, multiple,
+                   sizes[i].key, sizes[i].size);
+    }
+    const int widest = MAX(config->ffn, MAX(delta_value_width(config->delta), attention_out_width(config->attention)));
+    if (format == FORMAT_INT8 && widest > INT8_WIDEST_ROW) {
+        fail_input("--int8 takes matrices with up to %d columns, and this model has one with %d.", INT8_WIDEST_ROW,
+                   widest);
     }
 }
 

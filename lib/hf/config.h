@@ -26,7 +26,7 @@ Config config_from_json(const Json *root);
 
 // Refuses head sizes that this back end has no kernel for. Call it once the back end has started.
 void config_check_kernels(const Config *config);
-void config_check_fp8(const Config *config);
+void config_check_format(const Config *config, Format format);
 
 // The `rope` of qk_norm_rope_forward(), to be freed.
 float *config_rope_table(const Config *config, int positions);

@@ -38,7 +38,7 @@ static int by_stream_then_slowest(const void *a, const void *b) {
 
 static void print_op(const OpTotal *op, double step_seconds, double peak_flops, double peak_bytes) {
     bool by_flops = op->flops > 0;
-    if (strstr(op->name, "fp8")) peak_flops *= 2;
+    if (strstr(op->name, "fp8") || strstr(op->name, "int8")) peak_flops *= 2;
     double rate = (by_flops ? op->flops : op->bytes) / op->seconds, ceiling = by_flops ? peak_flops : peak_bytes;
     char rate_text[32] = "", share_text[16] = "";
     if (rate > 0) {

@@ -69,7 +69,8 @@ static void declare_flags(Options *o) {
         flag_double("weight-decay", &adam->weight_decay, 0, INFINITY, "on 2D tensors only"),
         flag_double("clip", &adam->clip, 0, INFINITY, "largest gradient norm; 0 is off"),
 
-        flag_section("FP8, LoRA and freezing"),
+        flag_section("8 bits, LoRA and freezing"),
+        flag_switch("int8", &o->int8, "run the large products in INT8: the fastest, and closer to bf16 than FP8"),
         flag_switch("fp8", &o->fp8, "run the layers' large products in FP8"),
         flag_default_as(flag_int("lora-rank", &o->lora.rank, 0, MAX_LORA_RANK, "train adapters of this rank, and nothing else"), "off"),
         flag_default_as(flag_double("lora-alpha", &o->lora.alpha, 1e-6, INFINITY, "an adapter is scaled by alpha / rank"), "2 x rank"),
@@ -90,7 +91,7 @@ static void declare_flags(Options *o) {
         flag_double("collective-timeout", &o->collective_timeout, 1, INFINITY, "seconds that a collective may stall"),
 
         flag_section("Memory and ranks"),
-        flag_choice("recompute", "auto|none|light|mlp|full", &o->recompute, "what the backward pass computes again"),
+        flag_choice("recompute", "auto|none|light|light8|mlp|full", &o->recompute, "what the backward pass computes again"),
         flag_default_as(flag_int("shard-ranks", &o->shard_ranks, 1, MAX_RANKS, "ranks that split one copy of the state"), "a node's, if it fits"),
         flag_default_as(flag_double("gpu-gib", &o->gpu_gib, 3, 1 << 20, "plan for a GPU of this size"), "the one found"),
         flag_switch("share-gpu", &o->share_gpu, "let several ranks use one GPU, for tests"),
@@ -109,6 +110,7 @@ static void declare_flags(Options *o) {
         flag_default_as(flag_int("world", &o->world, 1, MAX_RANKS, "with --plan or --bench: be one rank of N"), "those started"),
         flag_default_as(flag_int("bench-length", &o->bench_length, 2, MAX_TOKENS, "tokens in every made-up example"), "as in ultrachat"),
         flag_default_as(flag_double("link-gbs", &o->link_gbs, 1e-6, INFINITY, "with --bench --world: GB/s of the emulated link"), "no limit"),
+        flag_int("link-sms", &o->link_sms, 0, 64, "with --bench --world: SMs that products leave to the collectives"),
         flag_default_as(flag_int("show-pack", &o->show_pack, 1, INT_MAX, "print pack N as the trainer sees it"), "none"),
         flag_text("export-from", "DIR", &o->export_from, "write --out's model/ from this checkpoint of --model"),
         flag_switch("self-check", &o->self_check, "test this machine's GPUs and collectives"),
@@ -183,6 +185,8 @@ static void check_combination(const Options *o) {
     if (o->bench_length && !o->plan && !o->bench) fail_input("--bench-length goes with --bench or --plan.");
     if (o->bench_length > o->tokens) fail_input("--bench-length %d needs --tokens of that or more.", o->bench_length);
     if (o->link_gbs > 0 && !(o->bench && o->world > 1)) fail_input("--link-gbs goes with --bench --world N.");
+    if (o->link_sms > 0 && !(o->bench && o->world > 1)) fail_input("--link-sms goes with --bench --world N.");
+    if (o->int8 && o->fp8) fail_input("--int8 and --fp8 exclude each other. Give one of them.");
     if (o->bench && o->steps == 0) fail_input("--bench needs --steps of 1 or more.");
     const char *of_lora[] = {"lora-alpha", "lora-modules", "no-merge"};
     for (int i = 0; i < COUNT_OF(of_lora); i++) {
@@ -380,12 +384,14 @@ static void remember_flags(Options *options) {
     bool has_checkpoint = try_call(read_checkpoint, &of_checkpoint, &failure) && of_checkpoint.saved;
     const Json *saved = try_call(read_description, &of_launch, &failure) ? of_launch.saved : of_checkpoint.saved;
     if (options->overwrite && !has_checkpoint) saved = NULL;  // it may be another run's
+    bool names_a_precision = options->fp8 || options->int8;
     bool saves_by_steps_alone = option_given(options, "save-every");
     for (const Flag *flag = options->flags; saved && flag < options->flags + options->n_flags; flag++) {
         const char *name = flag->name;
         if (flag->kind == FLAG_SECTION || flag->given || is_among(name, learning_flags, COUNT_OF(learning_flags)) ||
             is_among(name, flags_of_one_launch, COUNT_OF(flags_of_one_launch)) ||
-            (saves_by_steps_alone && strcmp(name, "save-minutes") == 0)) {
+            (saves_by_steps_alone && strcmp(name, "save-minutes") == 0) ||
+            (names_a_precision && (strcmp(name, "fp8") == 0 || strcmp(name, "int8") == 0))) {
             continue;
         }
         char *before = saved_text(saved, name), *now = current_text(options, name);

@@ -8,7 +8,14 @@
 
 BEGIN_C_LINKAGE
 
-typedef enum { RECOMPUTE_AUTO, RECOMPUTE_NONE, RECOMPUTE_LIGHT, RECOMPUTE_MLP, RECOMPUTE_FULL } Recompute;
+typedef enum {
+    RECOMPUTE_AUTO,
+    RECOMPUTE_NONE,
+    RECOMPUTE_LIGHT,
+    RECOMPUTE_LIGHT8,
+    RECOMPUTE_MLP,
+    RECOMPUTE_FULL
+} Recompute;
 
 typedef struct {
     const char *model, *data, *out, *config;
@@ -18,7 +25,7 @@ typedef struct {
     double epochs;
     OptimizerOptions optimizer;
 
-    bool fp8;
+    bool fp8, int8;
     LoraOptions lora;
     const char *lora_from;
     bool no_merge;
@@ -38,6 +45,7 @@ typedef struct {
     int show_pack, world, bench_length;  // world 0: the ranks that were started
     bool eval_only, plan, print_config, bench, profile, self_check, version;
     double link_gbs;
+    int link_sms;
 
     Flag *flags;  // they point into this struct, so it is never copied
     int n_flags;
@@ -45,6 +53,9 @@ typedef struct {
 
 // Returns false if it has printed the help or the version, and there is nothing more to do.
 bool options_parse(Options *options, int argc, char **argv);
+static inline Format options_format(const Options *o) {
+    return o->int8 ? FORMAT_INT8 : o->fp8 ? FORMAT_E4M3 : FORMAT_FLOATX;
+}
 bool option_given(const Options *options, const char *name);
 void options_set(Options *options, const char *name, const char *value);  // as if given
 void options_require_data(const Options *options);

@@ -14,7 +14,7 @@
 #define MOST_RANKS_TO_SUGGEST 1024
 
 Device device_start(const Options *options) {
-    const char *products = options->fp8 ? " with FP8 products" : "";
+    const char *products = options->int8 ? " with INT8 products" : options->fp8 ? " with FP8 products" : "";
     if (options->plan && options->gpu_gib > 0) {
         Device device = {.backend = "cuda", .is_gpu = true, .sharers = 1};
         device.memory_bytes = device.free_bytes = (size_t)(options->gpu_gib * GIB);
@@ -24,11 +24,12 @@ Device device_start(const Options *options) {
     }
     Device device = backend_init(rank_on_node(), ranks_on_node(), options->share_gpu);
     say("%s | %s back end | %s | %s%s%s | %d rank%s", version_text(), device.backend, device.name, PRECISION_NAME,
-        products, options->fp8 && !device.is_gpu ? ", emulated" : "", rank_count(), rank_count() == 1 ? "" : "s");
+        products, *products && !device.is_gpu ? ", emulated" : "", rank_count(), rank_count() == 1 ? "" : "s");
     if (options->fp8 && !device.has_fp8) {
-        fail_input("--fp8 needs a GPU of compute capability 8.9 or more, and the %s has no FP8. Leave the flag out.",
+        fail_input("--fp8 needs a GPU of compute capability 8.9 or more, and the %s has no FP8. Use --int8.",
                    device.name);
     }
+    if (options->link_sms > 0) collectives_emulate_sms(options->link_sms);
     return device;
 }
 
@@ -53,19 +54,46 @@ typedef struct {
 } Planner;
 
 static Plan rehearse(const Planner *planner, Sizing sizing) {
-    Plan plan = {sizing, arena_for_counting(planner->floatx_bytes), planner->budget, false};
+    Plan plan = {sizing, arena_for_counting(planner->floatx_bytes), .budget = planner->budget};
     planner->rehearsal.lay_out(planner->rehearsal.model, &plan.counted, &sizing);
     plan.fits = arena_bytes(&plan.counted) <= planner->budget;
     return plan;
 }
 
-// A byte kept saves the most time at the lowest levels, so all layers reach a level before any takes the next.
-static Plan keep_what_fits(const Planner *planner, Sizing sizing, Recompute recompute) {
-    const Keep levels[] = {KEEP_ALL, KEEP_ALL, KEEP_PRODUCTS, KEEP_MIXER, KEEP_INPUT};
-    sizing.kept = (int)levels[recompute] * sizing.n_layers;
+static const Level FULL = {"full", KEEP_INPUT}, MLP = {"mlp", KEEP_INPUT | KEEP_MIXER};
+static const Level LIGHT = {"light", KEEP_INPUT | KEEP_MIXER | KEEP_GATE_UP};
+static const Level NONE = {"none", KEEP_INPUT | KEEP_MIXER | KEEP_GATE_UP | KEEP_MIXING};
+static const Level LIGHT8 = {"light8", KEEP_INPUT | KEEP_MIXER | KEEP_GATE_UP | ROUND_GATE_UP};
+static const Level MIXER8 = {"mixer8", KEEP_INPUT | KEEP_GATE_UP | ROUND_GATE_UP};
+
+// In the order of the time that a byte saves. In 8 bits, gate and up save more than the mixer does. Rounding them adds
+// less error than bf16's own operands have, but far more than fp32's, so an fp32 build is never given that unasked.
+static void choose_levels(Sizing *sizing, const Planner *planner, const Options *options) {
+    const Level *asked[] = {NULL, &NONE, &LIGHT, &LIGHT8, &MLP, &FULL};
+    const Level *exact[MAX_LEVELS] = {&FULL, &MLP, &LIGHT, &NONE},
+                *in_8_bits[MAX_LEVELS] = {&FULL, &MIXER8, &LIGHT, &NONE};
+    const Level *in_bf16[MAX_LEVELS] = {&FULL, &MIXER8, &LIGHT8, &LIGHT, &NONE},
+                *one[MAX_LEVELS] = {asked[options->recompute]};
+    const Level **levels = one[0]                                     ? one
+                           : options_format(options) != FORMAT_FLOATX ? in_8_bits
+                           : planner->floatx_bytes == sizeof(bf16)    ? in_bf16
+                                                                      : exact;
+    memcpy(sizing->levels, levels, sizeof sizing->levels);
+}
+
+static Sizing keeping_least(Sizing sizing) {
+    memset(sizing.levels, 0, sizeof sizing.levels);
+    sizing.levels[0] = &FULL, sizing.climbed = 0;
+    return sizing;
+}
+
+// All layers reach a level before any takes the next.
+static Plan keep_what_fits(const Planner *planner, Sizing sizing) {
+    sizing.climbed = 0;
+    for (int i = 1; i < MAX_LEVELS && sizing.levels[i]; i++) sizing.climbed += sizing.n_layers;
     Plan plan = rehearse(planner, sizing);
-    while (recompute == RECOMPUTE_AUTO && !plan.fits && sizing.kept > 0) {
-        sizing.kept--;
+    while (!plan.fits && sizing.climbed > 0) {
+        sizing.climbed--;
         plan = rehearse(planner, sizing);
     }
     return plan;
@@ -86,8 +114,7 @@ static int ranks_in_node(const Options *options) {
 
 // What to change, least first. To be freed.
 static char *advice(const Planner *planner, const Plan *plan, const Options *options) {
-    Sizing least = plan->sizing;
-    least.kept = 0;
+    Sizing least = keeping_least(plan->sizing);
     if (rehearse(planner, least).fits) return format_text("It fits with --recompute auto.");
     int ranks = topology_ranks(&least.topology);
     least.topology = topology_of(ranks, ranks, options);
@@ -112,18 +139,23 @@ static char *advice(const Planner *planner, const Plan *plan, const Options *opt
 }
 
 Plan plan_memory(const Options *options, const Device *device, Sizing needs, Rehearsal rehearsal) {
+    if (options->int8 && needs.rows > INT8_LONGEST_SUM) {
+        fail_input("--int8 takes packs of up to %d tokens, whose sums fit 32 bits. Lower --tokens.", INT8_LONGEST_SUM);
+    }
     Planner planner = {rehearsal, device->is_gpu ? sizeof(bf16) : sizeof(floatX), memory_budget(options, device)};
     int ranks = options->world ? options->world : rank_count();
     int group = options->shard_ranks ? options->shard_ranks : ranks_in_node(options);
     bool is_frozen = options->lora.rank || options->eval_only;  // such weights need not travel at all
     int shard_ranks = is_frozen && !options->shard_ranks ? 1 : group;
     needs.topology = topology_of(ranks, shard_ranks, options);
-    Plan plan = keep_what_fits(&planner, needs, options->recompute);
+    choose_levels(&needs, &planner, options);
+    Plan plan = keep_what_fits(&planner, needs);
     while (!plan.fits && !options->shard_ranks && ++shard_ranks <= ranks) {
         if (shard_ranks % group != 0 || ranks % shard_ranks != 0) continue;
         needs.topology = topology_of(ranks, shard_ranks, options);
-        plan = keep_what_fits(&planner, needs, options->recompute);
+        plan = keep_what_fits(&planner, needs);
     }
+    plan.rounds_unasked = options->recompute == RECOMPUTE_AUTO && options_format(options) == FORMAT_FLOATX;
     if (plan.fits) return plan;
 
     char *change = advice(&planner, &plan, options);
@@ -139,7 +171,7 @@ Plan plan_for_one_rank(const Plan *plan, Rehearsal rehearsal) {
     Planner planner = {rehearsal, sizeof(floatX), plan->budget};
     Sizing sizing = plan->sizing;
     sizing.topology = (Topology){.shard_ranks = 1, .replicas = 1};
-    return keep_what_fits(&planner, sizing, RECOMPUTE_FULL);
+    return keep_what_fits(&planner, keeping_least(sizing));
 }
 
 Arena plan_allocate(const Plan *plan, bool frozen) {
@@ -160,12 +192,11 @@ double plan_peak_gib(const Plan *plan) { return (double)arena_bytes(&plan->count
 // To be freed.
 static char *describe_backward(const Sizing *sizing) {
     if (sizing->n_layers == 0) return format_text("no layer has a backward pass");
-    const char *recomputed[] = {"full", "mlp", "light", "none"};
-    int level = sizing->kept / sizing->n_layers, above = sizing->kept % sizing->n_layers;
-    char *rest = above ? format_text(", %s in %d", recomputed[level + 1], above) : format_text("%s", "");
+    int level = sizing->climbed / sizing->n_layers, above = sizing->climbed % sizing->n_layers;
+    char *rest = above ? format_text(", %s in %d", sizing->levels[level + 1]->name, above) : format_text("%s", "");
     char *end = format_text(" | the backward pass ends at layer %d", sizing->first_layer);
-    char *text = format_text("recompute %s in %d layers%s%s", recomputed[level], sizing->n_layers - above, rest,
-                             sizing->first_layer > 0 ? end : "");
+    char *text = format_text("recompute %s in %d layers%s%s", sizing->levels[level]->name, sizing->n_layers - above,
+                             rest, sizing->first_layer > 0 ? end : "");
     free(rest), free(end);
     return text;
 }
@@ -176,6 +207,14 @@ void plan_print(const Plan *plan, bool with_parts) {
     say("memory: %.2f of %.2f GiB a rank | state split over %d of %d ranks | %s", plan_peak_gib(plan),
         (double)plan->budget / GIB, topology->shard_ranks, topology_ranks(topology), backward);
     free(backward);
+    int rounding = 0;
+    for (int l = 0; l < plan->sizing.n_layers; l++)
+        rounding += (layer_keeps(&plan->sizing, plan->sizing.first_layer + l) & ROUND_GATE_UP) != 0;
+    if (plan->rounds_unasked && rounding > 0) {
+        say("memory: %d layers keep gate and up in 8 bits, which is faster than computing them again. "
+            "--recompute mlp or full keeps them exact.",
+            rounding);
+    }
 
     const char *parts[N_PARTS] = {"weights",
                                   "slots for units in transit",

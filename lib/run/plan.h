@@ -9,16 +9,24 @@
 BEGIN_C_LINKAGE
 
 typedef struct {
+    const char *name;  // of what it computes again
+    Keep keep;
+} Level;
+
+#define MAX_LEVELS 5
+
+typedef struct {
     Topology topology;
     int rows, tiles;  // the most that a pack has
     int batch;
-    int first_layer, n_layers;  // those that have a backward pass: the top ones, down to the lowest that trains
-    int kept;                   // the sum of the layers' levels
+    int first_layer, n_layers;        // those that have a backward pass: the top ones, down to the lowest that trains
+    const Level *levels[MAX_LEVELS];  // that a layer may take, smallest first; then NULL
+    int climbed;                      // the sum of the layers' places in that list
 } Sizing;
 
 static inline Keep layer_keeps(const Sizing *sizing, int layer) {
     if (layer < sizing->first_layer) return KEEP_NOTHING;
-    return (Keep)((sizing->kept + layer - sizing->first_layer) / sizing->n_layers);
+    return sizing->levels[(sizing->climbed + layer - sizing->first_layer) / sizing->n_layers]->keep;
 }
 
 typedef struct {
@@ -31,12 +39,13 @@ typedef struct {
     Arena counted;
     size_t budget;
     bool fits;
+    bool rounds_unasked;  // if any layer rounds gate and up, that is the planner's choice
 } Plan;
 
 // Starts the back end and prints a run's first line. With --plan --gpu-gib it only describes such a GPU.
 Device device_start(const Options *options);
 
-// Fills in `needs`' topology and kept. Every rank calls it and gets the same plan. Under --plan it may not fit;
+// Fills in `needs`' topology and levels. Every rank calls it and gets the same plan. Under --plan it may not fit;
 // otherwise that is an error.
 Plan plan_memory(const Options *options, const Device *device, Sizing needs, Rehearsal rehearsal);
 

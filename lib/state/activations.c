@@ -1,7 +1,7 @@
 #include "lib/state/activations.h"
 
 void activations_begin_common(ActivationTable *table, Arena *arena, int max_rows, Format format, bool trains) {
-    *table = (ActivationTable){arena, NULL, max_rows, KEEP_INPUT, format, .trains = trains};
+    *table = (ActivationTable){arena, NULL, max_rows, NEVER_KEPT, format, .trains = trains};
 }
 
 void activations_begin_layer(ActivationTable *table, const ActivationTable *common, Keep keep) {
@@ -21,10 +21,10 @@ static const Pooled *first_clash(const ActivationTable *table, const Pooled *wan
 }
 
 // Memory of its own if the layer keeps it, else the lowest free place in the pool.
-static void *take(ActivationTable *table, Pooled wanted, Keep kept_from) {
-    if (table->keep == KEEP_NOTHING) wanted.life &= ~IN_BACKWARD;
+static void *take(ActivationTable *table, Pooled wanted, Keep kept_by) {
+    if (table->common && table->keep == KEEP_NOTHING) wanted.life &= ~IN_BACKWARD;
     if (!wanted.life || !wanted.bytes) return NULL;
-    if (table->keep >= kept_from) return arena_take(table->arena, PART_KEPT, wanted.bytes);
+    if (table->keep & kept_by) return arena_take(table->arena, PART_KEPT, wanted.bytes);
     if (table->n_pooled == MAX_BUFFERS) fail_run("a table has too many buffers. This is a bug in train_qwen.");
     wanted.bytes = ROUND_UP(wanted.bytes, ARENA_ALIGNMENT);
     for (const Pooled *other; (other = first_clash(table, &wanted));) wanted.offset = other->offset + other->bytes;
@@ -32,20 +32,28 @@ static void *take(ActivationTable *table, Pooled wanted, Keep kept_from) {
     return arena_take_at(table->arena, PART_SCRATCH, wanted.offset, wanted.bytes);
 }
 
-static void *take_form(ActivationTable *table, Tensor *tensor, unsigned form, Phases life, Keep kept_from) {
+static void *take_form(ActivationTable *table, Tensor *tensor, unsigned form, Phases life, Keep kept_by) {
     const size_t bytes = elements_of(tensor) * (form == FORM_PLAIN ? table->arena->floatx_bytes : 1);
-    return take(table, (Pooled){0, bytes, life, tensor, form}, kept_from);
+    return take(table, (Pooled){0, bytes, life, tensor, form}, kept_by);
+}
+
+static Operand take_copy(ActivationTable *table, Tensor *tensor, unsigned form, Phases life, float *fp8_scale) {
+    void *bytes = take_form(table, tensor, form, life, NEVER_KEPT);
+    if (table->format == FORMAT_E4M3) return operand_in(FORMAT_E4M3, bytes, fp8_scale);
+    const size_t scale_bytes = (form == FORM_BY_ROWS ? tensor->rows : tensor->columns) * sizeof(float);
+    return operand_in(table->format, bytes, take(table, (Pooled){.bytes = scale_bytes, .life = life}, NEVER_KEPT));
 }
 
 static void add_copies(ActivationTable *table, const TensorRow *row) {
     Tensor *tensor = row->tensor;
-    // The maximum outlasts the layer's forward pass, so that a backward op can cast by it at once.
-    tensor->maximum = arena_take_floats(table->arena, PART_SMALL, 1);
-    float *scale = arena_take_floats(table->arena, PART_SMALL, 1);
-    void *by_rows = take_form(table, tensor, FORM_BY_ROWS, row->by_rows, NEVER_KEPT);
-    void *by_columns = take_form(table, tensor, FORM_BY_COLUMNS, table->trains ? row->by_columns : 0, NEVER_KEPT);
-    tensor->by_rows = operand_in(table->format, by_rows, scale);
-    tensor->by_columns = operand_in(table->format, by_columns, scale);
+    float *fp8_scale = NULL;
+    if (table->format == FORMAT_E4M3) {
+        // The maximum outlasts the layer's forward pass, so that a backward op can cast by it at once.
+        tensor->maximum = arena_take_floats(table->arena, PART_SMALL, 1);
+        fp8_scale = arena_take_floats(table->arena, PART_SMALL, 1);
+    }
+    tensor->by_rows = take_copy(table, tensor, FORM_BY_ROWS, row->by_rows, fp8_scale);
+    tensor->by_columns = take_copy(table, tensor, FORM_BY_COLUMNS, table->trains ? row->by_columns : 0, fp8_scale);
 }
 
 void activations_add_tensors(ActivationTable *table, const TensorRow *rows, int count) {
@@ -53,22 +61,22 @@ void activations_add_tensors(ActivationTable *table, const TensorRow *rows, int 
         if (table->n_tensors == MAX_BUFFERS) fail_run("a table has too many tensors. This is a bug in train_qwen.");
         Tensor *tensor = table->tensors[table->n_tensors++] = row->tensor;
         *tensor = (Tensor){.rows = table->max_rows, .columns = row->columns};
-        tensor->plain = take_form(table, tensor, FORM_PLAIN, row->plain, row->kept_from);
+        tensor->plain = take_form(table, tensor, FORM_PLAIN, row->plain, row->kept_by);
         if (table->format != FORMAT_FLOATX && (row->by_rows || row->by_columns)) add_copies(table, row);
     }
 }
 
 void activations_add_buffers(ActivationTable *table, const BufferRow *rows, int count) {
     for (const BufferRow *row = rows; row < rows + count; row++) {
-        void *memory = take(table, (Pooled){.bytes = row->bytes, .life = row->life}, row->kept_from);
+        void *memory = take(table, (Pooled){.bytes = row->bytes, .life = row->life}, row->kept_by);
         memcpy(row->address, &memory, sizeof memory);  // the pointer may have any type
     }
 }
 
-void activations_add_rounded(ActivationTable *table, Tensor *tensor, Format format, Phases life, Keep kept_from) {
-    const size_t n_scales = (size_t)table->max_rows * 2 * CEIL_DIV(tensor->columns / 2, E4M3_BLOCK);
-    void *bytes = take_form(table, tensor, FORM_BY_ROWS, life, kept_from);
-    float *scales = take(table, (Pooled){.bytes = n_scales * sizeof(float), .life = life}, kept_from);
+void activations_add_rounded(ActivationTable *table, Tensor *tensor, Format format, Phases life, Keep kept_by) {
+    const size_t n_scales = (size_t)table->max_rows * 2 * CEIL_DIV(tensor->columns / 2, kept_block(format));
+    void *bytes = take_form(table, tensor, FORM_BY_ROWS, life, kept_by);
+    float *scales = take(table, (Pooled){.bytes = n_scales * kept_scale_bytes(format), .life = life}, kept_by);
     tensor->by_rows = operand_in(format, bytes, scales);
 }
 

@@ -25,22 +25,24 @@ enum {
     ALWAYS = IN_LAYER | IN_HEAD,  // and from one layer to the next
 };
 
-// How much a layer keeps. Each level keeps what the one before does, and more. The rest is computed again.
-typedef enum {
-    KEEP_NOTHING = -1,  // the layer has no backward pass
-    KEEP_INPUT,         // the residual at the layer's start
-    KEEP_MIXER,         // the outputs of the mixer's products, and attention's
-    KEEP_PRODUCTS,      // the MLP's gate and up
-    KEEP_ALL,           // the outputs of the convolution, the delta rule and RoPE
-    NEVER_KEPT,
-} Keep;
+// What a layer keeps from its forward pass, as a set. The rest is computed again.
+typedef int Keep;
+enum {
+    NEVER_KEPT = 0,
+    KEEP_NOTHING = 0,   // the layer has no backward pass
+    KEEP_INPUT = 1,     // the residual at the layer's start. Every other layer keeps that
+    KEEP_MIXER = 2,     // the outputs of the mixer's products, and attention's
+    KEEP_GATE_UP = 4,   // the MLP's first product
+    KEEP_MIXING = 8,    // the outputs of the convolution, the delta rule and RoPE
+    ROUND_GATE_UP = 16  // to 8 bits, even where the products are in floatX
+};
 
 // A tensor with a row for each of the pack's, and the lifetime of each of its forms: 0 if it never takes that form.
 typedef struct {
     Tensor *tensor;
     int columns;
     Phases plain, by_rows, by_columns;
-    Keep kept_from;
+    Keep kept_by;
 } TensorRow;
 
 // Any other buffer.
@@ -48,7 +50,7 @@ typedef struct {
     void **address;
     size_t bytes;
     Phases life;
-    Keep kept_from;
+    Keep kept_by;
 } BufferRow;
 
 #define MAX_BUFFERS 64
@@ -80,7 +82,7 @@ void activations_add_tensors(ActivationTable *table, const TensorRow *rows, int 
 void activations_add_buffers(ActivationTable *table, const BufferRow *rows, int count);
 
 // Gives a tensor a small copy in `format`, which its writer makes for the backward pass: see swiglu_forward().
-void activations_add_rounded(ActivationTable *table, Tensor *tensor, Format format, Phases life, Keep kept_from);
+void activations_add_rounded(ActivationTable *table, Tensor *tensor, Format format, Phases life, Keep kept_by);
 
 // Starts a phase for a pack of `rows` rows, in a table and in its common one. Forms whose life begins are not ready,
 // and the CPU fills them with NaN: so a wrong lifetime in a table fails the tests.

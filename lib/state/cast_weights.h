@@ -1,23 +1,26 @@
-// The FP8 form of a rank's share of the weights. Each product's weight has one scale, from its maximum over all ranks.
+// The 8-bit form of a rank's share of the weights, which is what travels. A scale comes from a maximum over all ranks:
+// in FP8 that of a whole group, and in INT8 that of a row, which may lie in two shares.
 #pragma once
 
 #include "lib/state/state.h"
 
 BEGIN_C_LINKAGE
 
-// A share is a few runs of weights, each with one maximum or none. Gives the maximum of the run that starts at `first`,
-// and its length.
+// The optimizer finds FP8's maxima as it writes the weights. To it a share is a few runs, each with one maximum or
+// none. This gives the maximum of the run that starts at `first`, and its length.
 size_t share_next_run(float **maximum, const State *state, int unit, size_t first);
+void cast_clear_maxima(State *state);  // before the optimizer
 
-// Before the optimizer, which raises the maximum of each run as it writes it.
-void cast_clear_maxima(State *state);
-
-// Sets the scales of trained weights. Their maxima are known once the optimizer has run. Every rank calls it.
-void cast_set_scales(State *state, bool maxima_are_known);
+// Before trained weights are cast, at the start and after each update. Every rank calls it. INT8's scales are then
+// this rank's own, and zero for the rows that it has no part of: the caller takes the largest over the ranks.
+void cast_measure(State *state, bool after_update);
 
 void cast_share(uint8_t *out, const State *state, int unit);
 
-// Moves a frozen FP8 unit from where it was loaded to where it stays. Does nothing to other units.
+// Moves a frozen 8-bit unit from where it was loaded to where it stays. Does nothing to other units.
 void cast_unit_loaded(State *state, int unit);
+
+// The cast matrices of a group, from `bytes`, which is their unit's whole.
+Operand cast_group_operand(const State *state, int group, uint8_t *bytes);
 
 END_C_LINKAGE

@@ -39,6 +39,7 @@ void fsdp_lay_out(Fsdp *fsdp, Arena *arena, const ParameterTable *table, Topolog
     for (int s = 0; s < COUNT_OF(fsdp->slots); s++) lay_out_slot(fsdp, arena, s);
     bool vectors_travel = topology_ranks(&topology) > 1 && table->n_trained_vectors > 0;
     fsdp->vector_pieces = arena_take_floats(arena, PART_SLOTS, vectors_travel ? fsdp->state.vectors.size : 0);
+    fsdp->scale_pieces = arena_take_floats(arena, PART_SLOTS, is_sharded(fsdp) ? fsdp->state.n_int8_scales : 0);
     fsdp->sum_squares = arena_take(arena, PART_SMALL, (table->n_units + 1) * sizeof(double));
 }
 
@@ -59,6 +60,8 @@ void fsdp_start(Fsdp *fsdp) {
     for (int u = 0; u < fsdp->state.table->n_units; u++) fsdp->progress[u].updated = event_create(false);
     fsdp->vectors_written = event_create(false);
     fsdp->step_finished = event_create(false);
+    fsdp->scales_measured = event_create(false);
+    fsdp->scales_agreed = event_create(false);
 }
 
 // ---------------------------------------------------------------------------------------------------------------
@@ -100,12 +103,32 @@ static void compute_waits_for(Event *event) {
 
 static bool is_cast(const Fsdp *fsdp, int unit) { return shape_of(fsdp, unit)->n_cast_groups > 0; }
 
+// Each rank takes the largest over one piece of the rows, and then all get all. An emulation moves as many bytes, but
+// keeps its scales as they are.
+static void agree_on_int8_scales(Fsdp *fsdp) {
+    const State *state = &fsdp->state;
+    const size_t size = state->n_int8_scales / state->topology.shard_ranks;
+    float *agreed = state->topology.emulated ? fsdp->scale_pieces : state->int8_scales;
+    float *own = agreed + size * state->topology.shard_rank;
+    const char *name = "the weights' scales";
+    event_record(fsdp->scales_measured, STREAM_COMPUTE);
+    stream_wait(STREAM_COLLECTIVE, fsdp->scales_measured);
+    exchange(fsdp, ALL_TO_ALL, fsdp->scale_pieces, state->int8_scales, size * sizeof(float), GROUP_SHARD, name);
+    largest_of_pieces(own, fsdp->scale_pieces, state->topology.shard_ranks, size, STREAM_COLLECTIVE);
+    exchange(fsdp, ALL_GATHER, agreed, own, size * sizeof(float), GROUP_SHARD, name);
+    event_record(fsdp->scales_agreed, STREAM_COLLECTIVE);
+    compute_waits_for(fsdp->scales_agreed);
+}
+
 // Trained weights are cast each time they are needed: that costs less than the memory for a copy would save.
 static uint8_t *cast_own_share(Fsdp *fsdp, int unit) {
     State *state = &fsdp->state;
     if (!shape_of(fsdp, unit)->n_trained) return state->shares[unit].frozen_bytes;
-    if (!fsdp->scales_are_current) cast_set_scales(state, fsdp->has_been_updated);
-    fsdp->scales_are_current = true;
+    if (!fsdp->scales_are_current) {
+        cast_measure(state, fsdp->has_been_updated);
+        if (is_sharded(fsdp) && state->n_int8_scales > 0) agree_on_int8_scales(fsdp);
+        fsdp->scales_are_current = true;
+    }
     cast_share(slot_of(fsdp, unit)->own_bytes, state, unit);
     return slot_of(fsdp, unit)->own_bytes;
 }

@@ -27,8 +27,9 @@ typedef struct {
     Slot slots[N_SLOTS];
     UnitProgress *progress;  // (units)
     float *vector_pieces;    // receives the other ranks' gradients of the vectors
+    float *scale_pieces;     // and their scales of INT8 weights
     double *sum_squares;     // (units + 1) of this rank's shares, then of the vectors
-    Event *vectors_written, *step_finished;
+    Event *vectors_written, *step_finished, *scales_measured, *scales_agreed;
     uint32_t step_key;  // of stochastic rounding
     bool accumulates, scales_are_current, has_been_updated;
     int packs;  // that each rank runs in this step
@@ -42,7 +43,7 @@ void fsdp_start(Fsdp *fsdp);
 // and it has room for `elements`, this returns where its address is; else NULL.
 floatX **fsdp_idle_gradient(const Fsdp *fsdp, int unit, size_t elements);
 
-// A matrix is at its offset in `plain` or, if it has an FP8 group, in `bytes`.
+// A matrix is at its offset in `plain` or, if it has a cast group, in `bytes`.
 typedef struct {
     floatX *plain;
     uint8_t *bytes;

@@ -45,18 +45,21 @@ void table_freeze(ParameterTable *table, int parameter) {
     frozen->trains = false;
 }
 
-void table_cast_matrix(ParameterTable *table, bool shares_scale) {
+void table_cast_matrix(ParameterTable *table, bool joins_group) {
     Parameter *matrix = &table->parameters[table->n_parameters - 1];
-    if (!shares_scale) {
+    if (!joins_group) {
         table->cast_groups = reallocate(table->cast_groups, table->n_cast_groups + 1, sizeof(CastGroup));
-        table->cast_groups[table->n_cast_groups++] = (CastGroup){matrix->offset, 0};
+        table->cast_groups[table->n_cast_groups++] =
+            (CastGroup){matrix->offset, 0, (int)matrix->shape[1], table->cast_rows};
         table->units[matrix->unit].n_cast_groups++;
     }
     matrix->cast_group = table->n_cast_groups - 1;
     table->cast_groups[matrix->cast_group].elements += matrix->elements;
+    table->cast_rows += matrix->shape[0];
 }
 
 size_t table_plain_elements(const ParameterTable *table, int unit) {
     const UnitShape *shape = &table->units[unit];
-    return shape->n_cast_groups > 0 ? table->cast_groups[shape->first_cast_group].offset : shape->elements;
+    return shape->n_cast_groups > 0 && shape->uses == 1 ? table->cast_groups[shape->first_cast_group].offset
+                                                        : shape->elements;
 }

@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "kernels/linkage.h"
+#include "kernels/tensor.h"
 
 BEGIN_C_LINKAGE
 
@@ -38,9 +38,11 @@ typedef struct {
 
 static inline bool is_in_unit(const Parameter *parameter) { return parameter->storage == STORED_IN_UNIT; }
 
-// Matrices that one product reads in FP8, with one scale.
+// Matrices that one product reads stacked, in 8 bits.
 typedef struct {
     size_t offset, elements;  // within their unit
+    int columns;
+    size_t first_row;  // among the rows of all groups
 } CastGroup;
 
 // What is gathered and reduced as a whole: the embedding, a layer, the head.
@@ -59,6 +61,8 @@ typedef struct {
     Parameter *parameters;
     UnitShape *units;
     CastGroup *cast_groups;
+    Format format;     // of those groups
+    size_t cast_rows;  // of all of them
     int n_parameters, n_units, n_cast_groups;
     size_t vector_elements;  // with padding between the vectors
     size_t joined_elements;  // the most that one layer copies together
@@ -74,11 +78,11 @@ int table_add_parameter(ParameterTable *table, const char *prefix, const char *n
 // A parameter trains until this is called for it.
 void table_freeze(ParameterTable *table, int parameter);
 
-// Gives the newest matrix to FP8, with a scale of its own or with that of the one before it. A unit's floatX matrices
-// come before its FP8 ones.
-void table_cast_matrix(ParameterTable *table, bool shares_scale);
+// Has products read the newest matrix in the table's format, in a group of its own or in that of the one before it. A
+// unit's floatX matrices come before its cast ones.
+void table_cast_matrix(ParameterTable *table, bool joins_group);
 
-// The elements at a unit's start that stay in floatX.
+// The elements at a unit's start that are needed in floatX: all of a tied embedding, which is looked up.
 size_t table_plain_elements(const ParameterTable *table, int unit);
 
 END_C_LINKAGE

@@ -28,7 +28,8 @@ typedef struct {
     // What the products read. Gathering the first plain_size elements of every share gives the unit's floatX matrices.
     floatX *plain;
     size_t plain_size;
-    uint8_t *frozen_bytes;  // (size) frozen FP8 weights are held in no other form: `weight` lasts only while they load
+    uint8_t
+        *frozen_bytes;  // (size) frozen 8-bit weights are held in no other form: `weight` lasts only while they load
 } Share;
 
 typedef struct {
@@ -45,8 +46,10 @@ typedef struct {
     Topology topology;
     Share *shares;  // (units)
     Vectors vectors;
-    float *fp8_maxima;  // (FP8 groups) over all ranks
+    float *fp8_maxima;  // (cast groups) over all ranks
     Scale *fp8_scales;
+    float *int8_scales;    // (n_int8_scales) of each cast row, over all ranks
+    size_t n_int8_scales;  // padded, to split evenly over the ranks
 } State;
 
 // `state` starts as zeros, and may be laid out again.

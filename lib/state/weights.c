@@ -1,5 +1,6 @@
 #include "lib/state/weights.h"
 
+#include "lib/state/cast_weights.h"
 #include "lib/state/frozen_parts.h"
 
 void weights_choose_trained(Weights *weights, const bool *frozen, const LoraOptions *lora, uint32_t seed) {
@@ -118,10 +119,11 @@ Linear unit_linear(const Weights *weights, const Unit *unit, int first, int coun
         linear.weight = plain_tensor(whole.plain + matrix->offset, out, in);
         return linear;
     }
-    float *scale = &weights->of_model.state.fp8_scales[matrix->cast_group].value;
-    linear.format = FORMAT_E4M3;
-    linear.weight.by_rows = operand_in(linear.format, whole.bytes + matrix->offset, scale);
-    linear.weight.by_columns = operand_in(linear.format, weights->by_columns, scale);
+    const Operand by_rows = cast_group_operand(&weights->of_model.state, matrix->cast_group, whole.bytes);
+    float *column_scales = by_rows.format == FORMAT_INT8 ? weights->column_scales : by_rows.scales;
+    linear.format = by_rows.format;
+    linear.weight.by_rows = by_rows;
+    linear.weight.by_columns = operand_in(linear.format, weights->by_columns, column_scales);
     linear.weight.ready = FORM_BY_ROWS;
     return linear;
 }

@@ -15,7 +15,7 @@ static void lay_out(Tables *t, Arena *arena, Keep keep) {
                                 {&t->head, WIDTH, IN_HEAD, 0, 0, NEVER_KEPT}};
     const TensorRow layer[] = {{&t->forward, WIDTH, IN_FORWARD, 0, 0, NEVER_KEPT},
                                {&t->backward, WIDTH, IN_BACKWARD, 0, 0, NEVER_KEPT},
-                               {&t->whole, WIDTH, IN_LAYER, 0, 0, KEEP_ALL},
+                               {&t->whole, WIDTH, IN_LAYER, 0, 0, KEEP_MIXING},
                                {&t->kept, WIDTH, IN_LAYER, 0, 0, KEEP_MIXER}};
     activations_begin_common(&t->common, arena, ROWS, FORMAT_FLOATX, true);
     activations_add_tensors(&t->common, common, COUNT_OF(common));

@@ -99,6 +99,14 @@ DEVICE void warp_product(float *d, const uint32_t *a, uint32_t b0, uint32_t b1) 
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// One warp: d (16, 8) += a (16, 32) b (32, 8).
+DEVICE void warp_product_int8(int *d, const uint32_t *a, uint32_t b0, uint32_t b1) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
+        "%3};"
+        : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 #if HOPPER_INSTRUCTIONS
 
 DEVICE void store_matrices(void *shared, const uint32_t *r) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/common/maximum.cuh"
+#include "kernels/cuda/common/tile_instructions.cuh"
 
 constexpr int VECTOR = 8;
 constexpr int WARP = 32;
@@ -84,11 +85,6 @@ __device__ inline void store_elements(T *to, const Elements<T> &x, size_t count)
 // ---------------------------------------------------------------------------------------------------------------
 // Arithmetic. Results that must keep their bits from kernel to kernel use products and fmaf() alone, which leaves the
 // compiler nothing to fuse.
-
-static __device__ inline float fast_exp2(float x) {  // within 2 last places
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-}
 
 static __device__ inline float sigmoid(float x) {
     float result = 1 + fast_exp2(-LOG2_E * x);

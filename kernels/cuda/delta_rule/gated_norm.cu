@@ -44,7 +44,7 @@ static __global__ void __launch_bounds__(THREADS, BACKWARD_BLOCKS_PER_SM)
                                const bf16 *x, const bf16 *qkvz, Norm norm, DeltaShape shape, int rows) {
     __shared__ Transposer transposer;
     const int heads = shape.value_heads;
-    const bool casts = again.by_columns.data, writes_plain = again.plain && !casts;
+    const bool casts = again.ready == FORM_BY_COLUMNS, writes_plain = again.plain && !casts;
     Floats scale = load_scale(norm, threadIdx.x * VECTOR), d_weight = {};
     float multiplier = casts ? e4m3_multiplier(*again.maximum) : 0;
     Maximum of_again, of_d_z;
@@ -89,7 +89,7 @@ void gated_norm_forward(Tensor *out, const floatX *x, const floatX *qkvz, const 
 void gated_norm_backward(floatX *d_x, Tensor *d_qkvz, Tensor *out_again, const floatX *d_out, const floatX *x,
                          const floatX *qkvz, const Norm *norm, DeltaShape shape) {
     const int rows = d_qkvz->rows;
-    bool casts = out_again && out_again->by_columns.data;
+    bool casts = casts_by_columns_to(out_again, FORMAT_E4M3);
     if (casts) out_again->ready = FORM_BY_COLUMNS;
     double element_bytes = 5.0 * sizeof(bf16) + (casts ? 1 : out_again ? sizeof(bf16) : 0);
     OpScope scope("gated_norm_backward", 0, element_bytes * rows * delta_value_width(shape));

@@ -2,7 +2,7 @@
 // the TFLOP/s (GB/s for a narrow product) of each before and after.
 #pragma once
 
-#include "kernels/cuda/matmul/matmul.cuh"
+#include "kernels/cuda/matmul/library.cuh"
 
 struct TunedProducts {
     const char *gpu;

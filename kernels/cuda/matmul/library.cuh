@@ -1,4 +1,4 @@
-// A matrix product as cuBLASLt sees it. matmul.cu runs these, and dev/tune_matmul.cu times their algorithms.
+// A matrix product as cuBLASLt sees it. library.cu runs these, and dev/tune_matmul.cu times their algorithms.
 #pragma once
 
 #include <cublasLt.h>
@@ -41,5 +41,7 @@ struct LibraryProduct {
     cublasLtMatmulDesc_t operation;  // these last as long as the program
     cublasLtMatrixLayout_t a_layout, b_layout, out_layout;
 };
+
+void run_in_library(floatX *out, Operand a, Operand b, ProductShape shape);
 
 Algorithm settings_of(const cublasLtMatmulAlgo_t &algorithm);

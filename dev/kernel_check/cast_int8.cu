@@ -1,0 +1,140 @@
+#include "dev/kernel_check/harness.cuh"
+
+static constexpr unsigned BOTH = FORM_BY_ROWS | FORM_BY_COLUMNS;
+
+Int8Copies::Int8Copies(Array<floatX> plain)
+    : plain(plain),
+      by_rows(poisoned<int8_t>("INT8 by rows", plain.n_rows, plain.n_columns)),
+      by_columns(poisoned<int8_t>("INT8 by columns", plain.n_columns, plain.n_rows)),
+      row_scales(poisoned<float>("scales of rows", plain.n_rows, 1)),
+      column_scales(poisoned<float>("scales of columns", plain.n_columns, 1)) {}
+
+Tensor Int8Copies::tensor() const {
+    Tensor x = plain_tensor(plain, plain.n_rows, plain.n_columns);
+    x.by_rows = operand_in(FORMAT_INT8, (int8_t *)by_rows, row_scales);
+    x.by_columns = operand_in(FORMAT_INT8, (int8_t *)by_columns, column_scales);
+    return x;
+}
+
+void Int8Copies::expect_same_as(const Int8Copies &other, unsigned forms) const {
+    if (forms & FORM_BY_ROWS) expect_same_bits(by_rows, other.by_rows), expect_same_bits(row_scales, other.row_scales);
+    if (!(forms & FORM_BY_COLUMNS)) return;
+    expect_same_bits(by_columns, other.by_columns);
+    expect_same_bits(column_scales, other.column_scales);
+}
+
+// A sum that differs in fp32's last place crosses a tie once in some ten thousand values.
+static void expect_twin_bytes(Array<int8_t> bytes, Array<float> scales) {
+    expect_close(scales, {1e-6, 1e-6});
+    const std::vector<int8_t> found = bytes.read(), expected = bytes.read(true);
+    size_t different = 0, far = 0;
+    for (size_t i = 0; i < found.size(); i++)
+        different += found[i] != expected[i], far += abs(found[i] - expected[i]) > 1;
+    expect(far == 0 && different <= 1 + found.size() / 2000,
+           text("%s: %zu bytes differ, %zu of them by more than 1", bytes.name.c_str(), different, far));
+}
+
+void Int8Copies::expect_twins(unsigned forms) const {
+    if (forms & FORM_BY_ROWS) expect_twin_bytes(by_rows, row_scales);
+    if (forms & FORM_BY_COLUMNS) expect_twin_bytes(by_columns, column_scales);
+}
+
+static void check_casts(int rows, int columns) {
+    auto x = normal("x", rows, columns);
+    fill_normal(x.rows(3, 1), 0, 0);
+    fill_normal(x.rows(rows - 1, 1).columns(columns - 1, 1), 0, -1e4f);
+    Int8Copies both(x), alone(x), weight(x);
+    auto cast = [&](const Int8Copies &copies, unsigned forms, unsigned ready) {
+        Tensor tensor = copies.tensor();
+        tensor.ready = ready;
+        OP(cast_int8)(&tensor, forms);
+    };
+    Action cast_rows = [&] {
+        OP(cast_int8_rows)(weight.by_rows, weight.row_scales, x, {0, (size_t)rows * columns, columns}, false);
+    };
+    Action dither = [&] {
+        Tensor tensor = alone.tensor();
+        tensor.dithers = true;
+        OP(cast_int8)(&tensor, BOTH);
+    };
+    run_both([&] { cast(both, BOTH, FORM_PLAIN), dither(); });
+    both.expect_twins(BOTH);
+    alone.expect_twins(BOTH);
+    run_gpu([&] { cast(alone, FORM_BY_ROWS, FORM_PLAIN), cast(alone, FORM_BY_COLUMNS, FORM_PLAIN); });
+    alone.expect_same_as(both, BOTH);
+    if (columns <= INT8_WIDEST_ROW) {
+        run_both([&] { cast_rows(), cast(weight, FORM_BY_COLUMNS, FORM_BY_ROWS); });
+        expect_twin_bits(weight.by_rows);
+        expect_twin_bits(weight.row_scales);
+        weight.expect_twins(FORM_BY_COLUMNS);
+        time_gpu("rows", cast_rows);
+        time_gpu("weight", [&] { cast(weight, FORM_BY_COLUMNS, FORM_BY_ROWS); });
+    }
+    time_gpu("columns", [&] { cast(both, FORM_BY_COLUMNS, FORM_PLAIN); });
+    time_gpu("dithered", dither);
+    time_gpu("both", [&] { cast(both, BOTH, FORM_PLAIN); });
+}
+
+// As two ranks do: each measures its part, they take the larger scales, and each casts its part.
+static void check_split_row() {
+    constexpr int ROWS = 64, COLUMNS = 576;
+    constexpr size_t CUT = 5 * COLUMNS + 128;
+    auto x = normal("x", ROWS, COLUMNS);
+    auto pieces = normal<float>("pieces", 2, ROWS, 0);
+    Int8Copies whole(x), split(x);
+    const Stretch parts[] = {{0, CUT, COLUMNS}, {CUT, ROWS * COLUMNS - CUT, COLUMNS}};
+    run_gpu([&] {
+        cast_int8_rows(whole.by_rows, whole.row_scales, x, {0, ROWS * COLUMNS, COLUMNS}, false);
+        for (int p = 0; p < 2; p++) cast_int8_rows(nullptr, pieces + p * ROWS, x + parts[p].first, parts[p], false);
+        largest_of_pieces(split.row_scales, pieces, 2, ROWS, STREAM_COMPUTE);
+        for (Stretch part : parts)
+            cast_int8_rows(split.by_rows + part.first, split.row_scales, x + part.first, part, true);
+    });
+    split.expect_same_as(whole, FORM_BY_ROWS);
+}
+
+static void check_nan_reaches_the_scales() {
+    auto x = normal("x", 128, 128);
+    fill_normal(x.rows(70, 1).columns(9, 1), 0, NAN);
+    Int8Copies tiled(x), rowwise(x);
+    run_gpu([&] {
+        Tensor tensor = tiled.tensor();
+        cast_int8(&tensor, BOTH);
+        cast_int8_rows(rowwise.by_rows, rowwise.row_scales, x, {0, 128 * 128, 128}, false);
+    });
+    expect(std::isnan(tiled.row_scales.read()[70]) && std::isnan(tiled.column_scales.read()[9]) &&
+               std::isnan(rowwise.row_scales.read()[70]),
+           "a NaN should reach the scales of its row and its column");
+}
+
+static void check_norm_casts(int rows, int width) {
+    auto x = normal("x", rows, width), branch = normal("branch", rows, width), sum = poisoned("sum", rows, width);
+    auto weight = normal<float>("weight", 1, width, 0.3f);
+    Int8Copies fused(poisoned("normed", rows, width)), apart(poisoned("normed alone", rows, width));
+    const Norm norm = {weight, nullptr, 1, 1e-6f};
+    Action forward = [&] {
+        Tensor normed = fused.tensor();
+        add_norm_forward(&normed, sum, x, branch, &norm);
+    };
+    run_gpu([&] {
+        forward();
+        add_norm_forward(apart.plain.tensor(), sum, x, branch, &norm);
+        Tensor normed = apart.tensor();
+        prepare(&normed, FORM_BY_ROWS);
+    });
+    expect_same_bits(fused.plain, apart.plain);
+    fused.expect_same_as(apart, FORM_BY_ROWS);
+    time_gpu("", forward);
+}
+
+CASES {
+    for (auto [rows, columns] : {std::pair(64, 64), {192, 576}, {1152, 1088}, {64, 32768}}) {
+        add_case(SMALL, text("cast int8 %d x %d", rows, columns), [r = rows, c = columns] { check_casts(r, c); });
+    }
+    add_case(SMALL, "cast int8, a row in two shares", check_split_row);
+    add_case(SMALL, "cast int8, a NaN", check_nan_reaches_the_scales);
+    add_case(SMALL, "add_norm casting to int8 131 x 576", [] { check_norm_casts(131, 576); });
+    add_case(LARGE, "add_norm casting to int8 8192 x 5120", [] { check_norm_casts(8192, 5120); });
+    for (int columns : {5120, 17408})
+        add_case(LARGE, text("cast int8 8192 x %d", columns), [=] { check_casts(8192, columns); });
+}

@@ -1,0 +1,129 @@
+// Casting a matrix to INT8 by rows and by columns, a tile at a time. No tile knows the scale of a row or a column, so
+// a kernel runs twice: to MEASURE, which raises the scales, and then to CAST. Tensor cores do most of the rotation.
+#pragma once
+
+#include "kernels/cuda/common/int8.cuh"
+
+enum Sweep { MEASURE, CAST, CAST_WITH_DITHER };
+
+constexpr int ROTATING_THREADS = 256, TALL = 2 * ROTATION;  // a block's threads, and a tile's rows
+
+// Where a block's tiles start. The first sweep runs from the end, which the kernel before has left in L2.
+struct TilePlace {
+    static constexpr int STACK = 8;  // tiles above one another that start together
+    int row, column;
+
+    static dim3 grid(int rows, int columns, int block_columns) {
+        return dim3(STACK, CEIL_DIV(columns, block_columns), CEIL_DIV(rows, STACK * TALL));
+    }
+    __device__ TilePlace(Sweep sweep, int block_columns)
+        : row(((sweep == MEASURE ? gridDim.z - 1 - blockIdx.z : blockIdx.z) * STACK + blockIdx.x) * TALL),
+          column(blockIdx.y * block_columns) {}
+};
+
+// A warp's 16 lines, one block of each, in bf16. Lane 4 g + c holds values [16 c, 16 c + 16) of the lines g and g + 8.
+struct Lines {
+    uint32_t pairs[2][8];
+
+    __device__ void times(float *d, int j, uint32_t b0, uint32_t b1, uint32_t mask = ~0u) const {
+        const uint32_t a[] = {pairs[0][2 * j] & mask, pairs[1][2 * j] & mask, pairs[0][2 * j + 1] & mask,
+                              pairs[1][2 * j + 1] & mask};
+        warp_product(d, a, b0, b1);
+    }
+
+    // H is a product of smaller such matrices, one for each group of an index's bits. The tensor cores take bits 0, 1,
+    // 4 and 5, and sums and differences take bits 2 and 3.
+    __device__ void rotate(float (&values)[2][16]) const {
+        const int g = threadIdx.x % WARP / 4, c = threadIdx.x % 4;
+        const float eighth = __popc(c & g / 2) % 2 ? -0.125f : 0.125f;
+        const uint32_t h = pack_pair(eighth, g % 2 ? -eighth : eighth);
+        UNROLLED for (int bit_1 = 0; bit_1 < 2; bit_1++) {
+            float d[4][4] = {};
+            UNROLLED for (int j = 0; j < 4; j++) times(d[j], j, h, bit_1 ? h ^ 0x80008000 : h);
+            UNROLLED for (int i = 0; i < 4; i++) {
+                const float sums[] = {d[0][i] + d[1][i], d[2][i] + d[3][i]};
+                const float differences[] = {d[0][i] - d[1][i], d[2][i] - d[3][i]};
+                float *out = values[i / 2] + 2 * bit_1 + i % 2;
+                out[0] = sums[0] + sums[1], out[4] = differences[0] + differences[1];
+                out[8] = sums[0] - sums[1], out[12] = differences[0] - differences[1];
+            }
+        }
+    }
+
+    // They are the lines from `first_line` on of x's copy in FORM, from `position` on.
+    template <Sweep SWEEP, unsigned FORM>
+    __device__ void finish(const Tensor &x, int first_line, int position) const {
+        const Operand &to = FORM == FORM_BY_ROWS ? x.by_rows : x.by_columns;
+        const int g = threadIdx.x % WARP / 4, c = threadIdx.x % 4, length = FORM == FORM_BY_ROWS ? x.columns : x.rows;
+        if constexpr (SWEEP == MEASURE) {
+            constexpr uint32_t EIGHTHS = 0x3e003e00, MAGNITUDES = 0x7fff7fff;
+            float bounds[4] = {};
+            UNROLLED for (int j = 0; j < 4; j++) times(bounds, j, EIGHTHS, EIGHTHS, MAGNITUDES);
+            const float scale = int8_scale(c ? bounds[2] : bounds[0]);
+            if (c < 2) atomicMax((unsigned *)to.scales + first_line + g + 8 * c, magnitude_bits(scale));
+        } else {
+            const float scales[] = {__ldg(to.scales + first_line + g), __ldg(to.scales + first_line + g + 8)};
+            float values[2][16];
+            rotate(values);
+            UNROLLED for (int half = 0; half < 2; half++) {
+                const size_t index = (size_t)(first_line + g + 8 * half) * length + position + 16 * c;
+                float multiplier = __frcp_rn(scales[half]), *v = values[half];
+                if constexpr (SWEEP == CAST_WITH_DITHER) {
+                    uint32_t draw = random_bits(FORM, index / 16);
+                    UNROLLED for (int i = 0; i < 16; i++) v[i] = fmaf(v[i], multiplier, next_dither(&draw));
+                    multiplier = 1;
+                }
+                *(uint4 *)((int8_t *)to.data + index) = {four_int8(v, multiplier), four_int8(v + 4, multiplier),
+                                                         four_int8(v + 8, multiplier), four_int8(v + 12, multiplier)};
+            }
+        }
+    }
+};
+
+// (TALL, ROTATION) in bf16, in shared memory. The block fills it, passes a barrier, and takes it either way or both.
+struct RotationTile {
+    Packed vectors[TALL][ROTATION / VECTOR];
+
+    // Permuted so that neither way of reading meets a bank conflict.
+    __device__ Packed &at(int row, int vector) { return vectors[row][vector ^ (row % 2 + row / 16 % 4 * 2)]; }
+
+    // The tile lies at (row, column) of x.
+    template <Sweep SWEEP>
+    __device__ void by_rows(const Tensor &x, int row, int column) {
+        const int first = threadIdx.x / WARP * 16, g = threadIdx.x % WARP / 4, c = threadIdx.x % 4;
+        if (row + first >= x.rows) return;
+        Lines lines;
+        UNROLLED for (int i = 0; i < 4; i++) {
+            const Packed vector = at(first + g + 8 * (i / 2), 2 * c + i % 2);
+            uint32_t *to = lines.pairs[i / 2] + 4 * (i % 2);
+            to[0] = vector.x, to[1] = vector.y, to[2] = vector.z, to[3] = vector.w;
+        }
+        lines.finish<SWEEP, FORM_BY_ROWS>(x, row + first, column);
+    }
+
+    template <Sweep SWEEP>
+    __device__ void by_columns(const Tensor &x, int row, int column) {
+        const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, top = warp / 4 * ROTATION,
+                  first = warp % 4 * 16;
+        if (row + top >= x.rows) return;
+        // A transposed 8 x 8 matrix gives lane 4 g + c its rows 2 c and 2 c + 1. Those of matrix p are the tile's rows
+        // 16 c + 2 p and the next.
+        Lines lines;
+        UNROLLED for (int i = 0; i < 4; i++) {
+            const int p = 4 * (i % 2) + lane / 8, tile_row = top + lane % 8 / 2 * 16 + 2 * p + lane % 2;
+            load_matrices<true>(lines.pairs[i / 2] + 4 * (i % 2), &at(tile_row, first / VECTOR + i / 2));
+        }
+        lines.finish<SWEEP, FORM_BY_COLUMNS>(x, column + first, row + top);
+    }
+};
+
+// The thread's vectors in a tile that is filled in order: FILL_TURNS of them, FILL_ROWS apart.
+constexpr int FILL_ROWS = ROTATING_THREADS * VECTOR / ROTATION, FILL_TURNS = TALL / FILL_ROWS;
+DEVICE int fill_row(int turn) { return turn * FILL_ROWS + threadIdx.x / (ROTATION / VECTOR); }
+DEVICE int fill_vector() { return threadIdx.x % (ROTATION / VECTOR); }
+
+// Before the sweep that measures.
+inline void clear_scales(const Tensor &x, unsigned forms) {
+    if (forms & FORM_BY_ROWS) device_zero(x.by_rows.scales, x.rows * sizeof(float), STREAM_COMPUTE);
+    if (forms & FORM_BY_COLUMNS) device_zero(x.by_columns.scales, x.columns * sizeof(float), STREAM_COMPUTE);
+}

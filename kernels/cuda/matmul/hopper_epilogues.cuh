@@ -1,0 +1,151 @@
+// What becomes of a finished tile of matmul_hopper.cu. It waits in shared memory, rounded to bf16, and warps that do
+// nothing else take it from there while the tensor cores work on the next.
+#pragma once
+
+#include "kernels/cuda/common/swiglu.cuh"
+#include "kernels/cuda/matmul/hopper_instructions.cuh"
+#include "kernels/product.h"
+
+constexpr int FINISHING_WARPS = 3;
+constexpr int BATCH = 4;  // rows that a warp works on at once, since few warps hide little latency
+constexpr int TILE_M = 128, TILE_N = 256;
+
+// A Result, as the kernel's argument.
+struct Ending {
+    Epilogue kind;
+    int rows, columns;  // of `out`. With SwiGLU, either way, those of `hidden`
+    bf16 *out;          // the product, or hidden. It may be NULL under EPILOGUE_SWIGLU
+    bf16 *d_gate_up;
+    float *out_maximum, *gradient_maximum;
+    Operand gate_up;  // its kept form
+
+    // Under EPILOGUE_SWIGLU a tile is gate's columns, and then the same ones of up.
+    __host__ __device__ int tile_columns() const { return kind == EPILOGUE_SWIGLU ? TILE_N / 2 : TILE_N; }
+};
+
+#if HOPPER_INSTRUCTIONS
+
+struct FinishedTile {
+    Packed vectors[TILE_M][TILE_N / VECTOR];
+    DEVICE Packed &at(int row, int vector) { return vectors[row][vector ^ (row % 8)]; }  // against bank conflicts
+};
+
+// One of the finishing warps. A tile starts at (top, left) of `out`.
+template <Format FORMAT>  // of the product
+struct Finisher {
+    // The one format that gate and up can be kept in beside such a product, if they are not plain.
+    static constexpr Format ROUNDED = FORMAT == FORMAT_E4M3 ? FORMAT_E4M3_BLOCKS : FORMAT_INT8_BLOCKS;
+
+    const Ending &ending;
+    FinishedTile &tile;
+    const int warp, lane;
+    Maximum of_out, of_gradient;
+
+    // Brings what the epilogue will read into L2, while the tile is still being computed.
+    DEVICE void prefetch(int top, int left) const {
+        const Operand &kept = ending.gate_up;
+        const int width = ending.columns, rows = min(TILE_M, ending.rows - top), column = left + lane % 4 * 64;
+        if (column >= width || (ending.kind != EPILOGUE_ADD && ending.kind != EPILOGUE_D_SWIGLU)) return;
+        const int lines = ending.kind == EPILOGUE_ADD ? 1 : 2;  // of memory, for each row
+        for (int i = warp * 8 + lane / 4; i < lines * rows; i += FINISHING_WARPS * 8) {
+            const size_t line = (size_t)lines * top + i, at = line * width + column;
+            if (ending.kind == EPILOGUE_ADD) {
+                prefetch_line(ending.out + at);
+            } else if (kept.format == FORMAT_FLOATX) {
+                prefetch_line((const bf16 *)kept.data + at);
+            } else if (lane % 2 == 0) {
+                prefetch_line((const uint8_t *)kept.data + at);
+            } else {
+                const int block = kept_block(kept.format);
+                prefetch_line((const char *)kept.scales +
+                              (line * CEIL_DIV(width, block) + column / block) * kept_scale_bytes(kept.format));
+            }
+        }
+    }
+
+    DEVICE void store(bf16 *to, Packed values, Maximum &maximum) {
+        if constexpr (FORMAT == FORMAT_E4M3) maximum.see(values);
+        *(Packed *)to = values;
+    }
+
+    // For epilogues that read memory: a warp takes a row, and loads its next BATCH rows while it works on these.
+    template <typename Load, typename Work>
+    DEVICE void for_each_row(int top, Load load, Work work) {
+        constexpr int STRIDE = FINISHING_WARPS * BATCH;
+        const int rows = min(TILE_M, ending.rows - top);
+        decltype(load(0)) next[BATCH];
+        UNROLLED for (int b = 0; b < BATCH; b++) next[b] = load(top + min(warp * BATCH + b, rows - 1));
+#pragma unroll 1
+        for (int first = warp * BATCH; first < rows; first += STRIDE) {
+            UNROLLED for (int b = 0; b < BATCH; b++) {
+                const auto loaded = next[b];
+                if (first + STRIDE + b < rows) next[b] = load(top + first + STRIDE + b);
+                if (first + b < rows) work(top + first + b, tile.at(first + b, lane), loaded);
+            }
+        }
+    }
+
+    template <bool ADD>
+    DEVICE void store_rows(int top, int left) {
+        const int column = left + lane * VECTOR;
+        if (column >= ending.columns) return;
+        auto at = [&](int row) { return (Packed *)(ending.out + (size_t)row * ending.columns + column); };
+        for_each_row(
+            top, [&](int row) { return ADD ? *at(row) : Packed{}; },
+            [&](int row, Packed product, Packed before) {
+                *at(row) = ADD ? pack(unpack(before) + unpack(product)) : product;
+            });
+    }
+
+    // Half a warp takes a row.
+    template <Format KEPT>
+    DEVICE void swiglu_rows(int top, int left) {
+        const unsigned width = ending.columns, vector = lane % 16, column = left + vector * VECTOR;
+        for (int r = 2 * warp + lane / 16; r < TILE_M; r += 2 * FINISHING_WARPS) {
+            const unsigned row = top + r;
+            const bool exists = row < ending.rows && column < width;
+            Packed gate = {}, up = {};
+            if (exists) gate = tile.at(r, vector), up = tile.at(r, 16 + vector);
+            const Packed hidden = swiglu_of(gate, up);
+            KeptPlace<KEPT>{ending.gate_up, row, column, width}.store(gate, up, exists);
+            if (exists && ending.out) store(ending.out + (size_t)row * width + column, hidden, of_out);
+        }
+    }
+
+    template <Format KEPT>
+    DEVICE void d_swiglu_rows(int top, int left) {
+        using Kept = KeptPlace<KEPT>;
+        struct GateUp {
+            Packed gate, up;
+        };
+        const unsigned width = ending.columns, column = left + lane * VECTOR;
+        if (column >= width) return;
+        auto at = [&](unsigned row) { return Kept{ending.gate_up, row, column, width}; };
+        for_each_row(
+            top,
+            [&](int row) {
+                return GateUp{at(row).load(0), at(row).load(1)};
+            },
+            [&](int row, Packed d_hidden, GateUp kept) {
+                const Gradients result =
+                    gradients_of(unpack(d_hidden), Kept::values_of(kept.gate), Kept::values_of(kept.up));
+                store(ending.d_gate_up + at(row).value(0), result.d_gate, of_gradient);
+                store(ending.d_gate_up + at(row).value(1), result.d_up, of_gradient);
+                store(ending.out + (size_t)row * width + column, result.hidden, of_out);
+            });
+    }
+
+    DEVICE void finish(int top, int left) {
+        const bool plain = ending.gate_up.format == FORMAT_FLOATX;
+        switch (ending.kind) {
+            case EPILOGUE_STORE: return store_rows<false>(top, left);
+            case EPILOGUE_ADD: return store_rows<true>(top, left);
+            case EPILOGUE_SWIGLU:
+                return plain ? swiglu_rows<FORMAT_FLOATX>(top, left) : swiglu_rows<ROUNDED>(top, left);
+            case EPILOGUE_D_SWIGLU:
+                return plain ? d_swiglu_rows<FORMAT_FLOATX>(top, left) : d_swiglu_rows<ROUNDED>(top, left);
+        }
+    }
+};
+
+#endif

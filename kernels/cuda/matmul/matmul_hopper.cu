@@ -1,0 +1,363 @@
+// The product on Hopper, in bf16, FP8 and INT8, with its addend and its epilogue.
+//
+// One block stays on each SM and takes one 128 x 256 tile of the result after another. Its warps have three jobs:
+//
+//     1 warp    loads: the copy engine brings 128 bytes of the sum at a time into a ring of stages
+//     8 warps   multiply: two warpgroups, each with 64 rows of the tile in its registers
+//     3 warps   finish the tile before: see hopper_epilogues.cuh
+//
+// Two blocks form a cluster, one above the other. They need the same columns of b, so each loads half of them for both.
+#include <dlfcn.h>
+
+#include "kernels/cuda/matmul/hopper_epilogues.cuh"
+#include "kernels/cuda/matmul/own_products.cuh"
+
+// An operand arrives in panels of 64 lines of 128 bytes. A line runs along the sum, or across it if the operand is
+// STRIDED, which only bf16 can be. Either way a panel covers 64 rows or columns of the result.
+static constexpr int PANEL = 64, LINE_BYTES = 128, PANEL_BYTES = PANEL * LINE_BYTES;
+static constexpr int STAGES = 3, THREADS = (9 + FINISHING_WARPS) * WARP, CLUSTER = 2, STEP_BYTES = 32;
+static constexpr int BAND = 8;  // tiles down that are finished before the next start, so that they share a and b in L2
+
+// That cover 128 rows or columns. Unless they are strided, two panels are one box for the copy engine.
+HOST_DEVICE constexpr int boxes_in_half(bool strided) { return strided ? 2 : 1; }
+
+struct Operands {
+    CUtensorMap a, b;
+    int steps;  // of STEP_BYTES along the sum
+    __device__ int stages() const { return CEIL_DIV(steps, LINE_BYTES / STEP_BYTES); }
+};
+
+struct Job {
+    Operands main, addend;
+    const float *a_scales, *b_scales;
+    int m, n;
+    int tiles_down, tiles_across;  // of a cluster
+    Ending ending;
+};
+
+struct Stage {
+    char a[TILE_M / PANEL][PANEL_BYTES], b[TILE_N / PANEL][PANEL_BYTES];
+};
+
+struct TileScales {
+    float of_columns[TILE_N], of_rows[PANEL];
+};
+
+static constexpr size_t SHARED_BYTES =
+    STAGES * sizeof(Stage) + TILE_M * TILE_N * sizeof(bf16) + 4 * sizeof(TileScales) + 64;
+
+#if HOPPER_INSTRUCTIONS
+
+struct Shared {
+    Stage stages[STAGES];
+    FinishedTile finished;
+    TileScales scales[2][2];  // of each warpgroup, for even and odd tiles
+    Barrier loaded[STAGES], used[STAGES], tile_stored, tile_taken;
+};
+static_assert(sizeof(Shared) == SHARED_BYTES);
+
+// The block's tiles, in order.
+struct Tiles {
+    const Job &job;
+    int index = blockIdx.x / CLUSTER, parity = 0, top, left;
+
+    DEVICE bool exist() {
+        const int per_band = BAND * job.tiles_across, first = index / per_band * BAND;
+        if (index >= job.tiles_down * job.tiles_across) return false;
+        const int height = min(BAND, job.tiles_down - first), within = index % per_band;
+        top = ((first + within % height) * CLUSTER + blockIdx.x % CLUSTER) * TILE_M;
+        left = within / height * job.ending.tile_columns();
+        return true;
+    }
+    DEVICE void next() { index += gridDim.x / CLUSTER, parity ^= 1; }
+
+    // The product's column at which either half of the tile starts.
+    DEVICE int column_of(int half) const {
+        return left + half * (job.ending.kind == EPILOGUE_SWIGLU ? job.ending.columns : TILE_N / 2);
+    }
+};
+
+struct Ring {
+    int stage = 0, parity = 0;
+    DEVICE void next() {
+        if (++stage == STAGES) stage = 0, parity ^= 1;
+    }
+};
+
+template <bool STRIDED>
+DEVICE int2 corner_of(int first, int turn) {
+    return STRIDED ? int2{first * (int)sizeof(bf16), turn * PANEL} : int2{turn * LINE_BYTES, first};
+}
+
+template <bool A_STRIDED, bool B_STRIDED>
+DEVICE void load_operands(Shared &s, Ring &ring, const Operands &operands, const Tiles &tile) {
+    const int half = blockIdx.x % CLUSTER, column = tile.column_of(half), turns = operands.stages();
+    for (int turn = 0; turn < turns; turn++, ring.next()) {
+        Stage &stage = s.stages[ring.stage];
+        Barrier *loaded = &s.loaded[ring.stage];
+        s.used[ring.stage].wait(ring.parity ^ 1);
+        loaded->arrive_and_announce(sizeof(Stage));
+        UNROLLED for (int p = 0; p < boxes_in_half(A_STRIDED); p++) {
+            copy_box<false>(stage.a[p], &operands.a, corner_of<A_STRIDED>(tile.top + p * PANEL, turn), loaded);
+        }
+        UNROLLED for (int p = 0; p < boxes_in_half(B_STRIDED); p++) {
+            copy_box<true>(stage.b[2 * half + p], &operands.b, corner_of<B_STRIDED>(column + p * PANEL, turn), loaded);
+        }
+    }
+}
+
+// Of 128-byte swizzled panels, at a step of the sum. Its fields count in 16 bytes.
+template <bool STRIDED>
+DEVICE uint64_t describe(const void *panels, int step) {
+    const uint32_t start = shared_address(panels) / 16 % 0x4000 + step * (STRIDED ? 16 * LINE_BYTES : STEP_BYTES) / 16;
+    return (uint64_t)(1u << 30 | 8 * LINE_BYTES / 16) << 32 | (start + (PANEL_BYTES / 16 << 16));
+}
+
+// A warpgroup, and its 64 x 256 sums.
+struct Multiplier {
+    Shared &s;
+    const int group, thread;
+    Ring ring;
+    uint32_t d[128];
+
+    DEVICE void release(int stage) {
+        if (thread < CLUSTER) s.used[stage].arrive_in_block(thread);
+    }
+
+    template <Format FORMAT, bool A_STRIDED, bool B_STRIDED>
+    DEVICE void step(int number, bool add) {
+        Stage &stage = s.stages[ring.stage];
+        wide_wgmma<FORMAT, A_STRIDED, B_STRIDED>(d, describe<A_STRIDED>(stage.a[group], number),
+                                                 describe<B_STRIDED>(stage.b, number), add);
+    }
+
+    DEVICE void settle() {
+        wgmma_wait<0>();
+        UNROLLED for (uint32_t &sum : d) pin(sum);
+    }
+
+    // One stage's products stay in flight while the next one's are started.
+    template <Format FORMAT, bool A_STRIDED, bool B_STRIDED>
+    DEVICE void multiply(int turns) {
+        int before = 0;
+        for (int turn = 0; turn < turns; turn++, before = ring.stage, ring.next()) {
+            s.loaded[ring.stage].wait(ring.parity);
+            wgmma_fence();
+            UNROLLED for (int i = 0; i < LINE_BYTES / STEP_BYTES; i++) step<FORMAT, A_STRIDED, B_STRIDED>(i, true);
+            wgmma_commit();
+            wgmma_wait<1>();
+            if (turn > 0) release(before);
+        }
+        settle();
+        release(before);
+    }
+
+    // An addend's sum is short, so it takes only the steps that it needs.
+    template <bool B_STRIDED>
+    DEVICE void add(int steps) {
+        constexpr int PER_STAGE = LINE_BYTES / STEP_BYTES;
+#pragma unroll 1
+        for (int i = 0; i < steps; i++) {
+            if (i % PER_STAGE == 0) s.loaded[ring.stage].wait(ring.parity);
+            wgmma_fence();
+            step<FORMAT_FLOATX, false, B_STRIDED>(i % PER_STAGE, true);
+            wgmma_commit();
+            settle();
+            if (i % PER_STAGE == PER_STAGE - 1 || i == steps - 1) release(ring.stage), ring.next();
+        }
+    }
+
+    DEVICE void start_loading_scales(const Tiles &tile) {
+        const Job &job = tile.job;
+        TileScales &scales = s.scales[group][tile.parity];
+        UNROLLED for (int half = 0; half < 2; half++) {
+            copy_async<4>(&scales.of_columns[half * 128 + thread],
+                          job.b_scales + min(tile.column_of(half) + thread, job.n - 1), true);
+        }
+        if (thread < PANEL)
+            copy_async<4>(&scales.of_rows[thread], job.a_scales + min(tile.top + group * PANEL + thread, job.m - 1),
+                          true);
+        commit_copies();
+    }
+
+    // Sums 4 j to 4 j + 3 are at columns 8 j + 2 (lane % 4) and the next, of the warp's rows lane / 4 and 8 below.
+    DEVICE void scale_integers(const Tiles &tile) {
+        const TileScales &scales = s.scales[group][tile.parity];
+        wait_copies();
+        barrier_wait(1 + group, 128);
+        const int row = thread / WARP * 16 + thread % WARP / 4;
+        const float of_rows[] = {scales.of_rows[row], scales.of_rows[row + 8]};
+        UNROLLED for (int j = 0; j < TILE_N / 8; j++) {
+            const float2 of_columns = *(const float2 *)&scales.of_columns[8 * j + thread % 4 * 2];
+            UNROLLED for (int i = 0; i < 4; i++) {
+                uint32_t &sum = d[4 * j + i];
+                sum = __float_as_uint((float)(int)sum * of_rows[i / 2] * (i % 2 ? of_columns.y : of_columns.x));
+                pin(sum);
+            }
+        }
+    }
+
+    DEVICE void store(int parity) {
+        const int lane = thread % WARP, row = group * PANEL + thread / WARP * 16 + lane % 16;
+        s.tile_taken.wait(parity ^ 1);
+        UNROLLED for (int j = 0; j < TILE_N / 16; j++) {
+            uint32_t pairs[4];
+            UNROLLED for (int i = 0; i < 4; i++) {
+                pairs[i] = pack_pair(__uint_as_float(d[8 * j + 2 * i]), __uint_as_float(d[8 * j + 2 * i + 1]));
+            }
+            store_matrices(&s.finished.at(row, 2 * j + lane / 16), pairs);
+        }
+        __syncwarp();
+        if (lane == 0) s.tile_stored.arrive();
+    }
+};
+
+// The registers are shared out anew: 176 for a thread that multiplies, and 128 for the others.
+template <Format FORMAT, Direction DIRECTION>
+static __global__ __cluster_dims__(CLUSTER) __maxnreg__(160) void product_kernel(const __grid_constant__ Job job) {
+    constexpr bool ADDEND_STRIDED = DIRECTION == PRODUCT_D_INPUT;
+    constexpr bool A_STRIDED = FORMAT == FORMAT_FLOATX && DIRECTION == PRODUCT_D_WEIGHT;
+    constexpr bool B_STRIDED = FORMAT == FORMAT_FLOATX && DIRECTION != PRODUCT_FORWARD;
+    Shared &s = shared_memory<Shared>();
+    const int warp = __shfl_sync(~0u, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;
+    if (threadIdx.x == 0) {
+        for (int stage = 0; stage < STAGES; stage++) s.loaded[stage].start(1), s.used[stage].start(2 * CLUSTER);
+        s.tile_stored.start(8), s.tile_taken.start(FINISHING_WARPS);
+        publish_barriers();
+    }
+    cluster_sync();
+
+    if (warp < 8) {
+        raise_registers_to<176>();
+        Multiplier multiplier = {s, warp / 4, (int)threadIdx.x % 128, {}, {}};
+        const float scale = FORMAT == FORMAT_E4M3 ? *job.a_scales * *job.b_scales : 1;
+        for (Tiles tile = {job}; tile.exist(); tile.next()) {
+            if constexpr (FORMAT == FORMAT_INT8) multiplier.start_loading_scales(tile);
+            UNROLLED for (uint32_t &sum : multiplier.d) sum = 0, pin(sum);
+            multiplier.multiply<FORMAT, A_STRIDED, B_STRIDED>(job.main.stages());
+            if constexpr (FORMAT == FORMAT_INT8) multiplier.scale_integers(tile);
+            if constexpr (FORMAT == FORMAT_E4M3) {
+                UNROLLED for (uint32_t &sum : multiplier.d) sum = __float_as_uint(__uint_as_float(sum) * scale),
+                                                            pin(sum);
+            }
+            if constexpr (DIRECTION != PRODUCT_D_WEIGHT) multiplier.add<ADDEND_STRIDED>(job.addend.steps);
+            multiplier.store(tile.parity);
+        }
+    } else {
+        lower_registers_to<128>();
+        if (warp > 8) {
+            Finisher<FORMAT> finisher = {job.ending, s.finished, warp - 9, lane, {}, {}};
+            for (Tiles tile = {job}; tile.exist(); tile.next()) {
+                finisher.prefetch(tile.top, tile.left);
+                s.tile_stored.wait(tile.parity);
+                finisher.finish(tile.top, tile.left);
+                __syncwarp();
+                if (lane == 0) s.tile_taken.arrive();
+            }
+            finisher.of_out.raise(job.ending.out_maximum);
+            finisher.of_gradient.raise(job.ending.gradient_maximum);
+        } else if (lane == 0) {
+            Ring ring;
+            for (Tiles tile = {job}; tile.exist(); tile.next()) {
+                load_operands<A_STRIDED, B_STRIDED>(s, ring, job.main, tile);
+                load_operands<false, ADDEND_STRIDED>(s, ring, job.addend, tile);
+            }
+        }
+    }
+    __syncwarp();
+    cluster_sync();  // the other block may still signal this one's barriers
+}
+
+#else
+
+template <Format, Direction>
+static __global__ void product_kernel(const __grid_constant__ Job) {}
+
+#endif
+
+// ---------------------------------------------------------------------------------------------------------------
+// The host's side
+
+static size_t element_bytes(Operand x) { return x.format == FORMAT_FLOATX ? sizeof(bf16) : 1; }
+
+// The driver's function, found at run time so that the program starts, and says what it lacks, without a driver.
+static CUtensorMap panels_of(Operand x, size_t across, size_t k, bool strided) {
+    const size_t lines = strided ? k : across, line_bytes = (strided ? across : k) * element_bytes(x);
+    static auto encode =
+        (decltype(&cuTensorMapEncodeTiled))dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuTensorMapEncodeTiled");
+    const uint64_t sizes[] = {line_bytes, lines};
+    const uint32_t box[] = {LINE_BYTES, 2u * PANEL / boxes_in_half(strided)}, steps[] = {1, 1};
+    CUtensorMap map;
+    if (!encode || encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, x.data, sizes, &sizes[0], box, steps,
+                          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
+        fail_run("the driver cannot describe a matrix of %zu x %zu bytes to the copy engine.", lines, line_bytes);
+    }
+    return map;
+}
+
+static Operands operands_of(Operand a, Operand b, size_t m, size_t n, size_t k, Direction direction) {
+    const bool plain = a.format == FORMAT_FLOATX;
+    return {panels_of(a, m, k, plain && direction == PRODUCT_D_WEIGHT),
+            panels_of(b, n, k, plain && direction != PRODUCT_FORWARD), (int)CEIL_DIV(k * element_bytes(a), STEP_BYTES)};
+}
+
+// Also marks what will be ready.
+static Ending ending_of(const Product &p) {
+    const Result &result = p.result;
+    Ending ending = {result.kind, p.m, p.n, result.product->plain, nullptr, nullptr, nullptr, {}};
+    result.product->ready = FORM_PLAIN;
+    if (result.kind == EPILOGUE_SWIGLU) {
+        const Tensor hidden = to_fill(result.out);
+        ending.columns = p.n / 2, ending.out = hidden.plain, ending.out_maximum = hidden.maximum;
+        ending.gate_up = kept_form(result.product);
+        if (ending.gate_up.format != FORMAT_FLOATX) result.product->ready = FORM_BY_ROWS;
+    } else if (result.kind == EPILOGUE_D_SWIGLU) {
+        const Tensor gradient = to_fill(result.out);
+        ending.d_gate_up = gradient.plain, ending.gradient_maximum = gradient.maximum;
+        ending.out_maximum = to_fill(result.product).maximum;
+        ending.gate_up = kept_form(result.in);
+    }
+    return ending;
+}
+
+bool hopper_takes(const Product &p) {
+#ifdef PORTABLE_KERNELS
+    const bool has_kernel = false;
+#else
+    const bool has_kernel = gpu_properties().major == 9;
+#endif
+    // The copy engine wants each line of an operand at a multiple of 16 bytes, and so does a vector of the result.
+    const size_t addresses =
+        (size_t)p.a.data | (size_t)p.b.data | (size_t)p.addend.a | (size_t)p.addend.b | (size_t)p.result.product->plain;
+    const int widths = p.n | p.addend.k | (p.direction == PRODUCT_D_WEIGHT ? p.m : p.k);
+    return has_kernel && addresses % 16 == 0 && widths % VECTOR == 0;
+}
+
+template <Format FORMAT>
+static auto kernel_for(Direction direction) {
+    // In 8 bits the directions differ only in how an addend lies, and a weight's gradient has none.
+    constexpr Direction OF_WEIGHT = FORMAT == FORMAT_FLOATX ? PRODUCT_D_WEIGHT : PRODUCT_FORWARD;
+    return direction == PRODUCT_FORWARD   ? product_kernel<FORMAT, PRODUCT_FORWARD>
+           : direction == PRODUCT_D_INPUT ? product_kernel<FORMAT, PRODUCT_D_INPUT>
+                                          : product_kernel<FORMAT, OF_WEIGHT>;
+}
+
+void hopper_product(const Product &p, int sms) {
+    Job job = {};
+    job.main = operands_of(p.a, p.b, p.m, p.n, p.k, p.direction);
+    if (p.addend.k > 0) {
+        job.addend =
+            operands_of(plain_operand(p.addend.a), plain_operand(p.addend.b), p.m, p.n, p.addend.k, p.direction);
+    }
+    job.a_scales = p.a.scales, job.b_scales = p.b.scales, job.m = p.m, job.n = p.n;
+    job.ending = ending_of(p);
+    job.tiles_down = CEIL_DIV(p.m, CLUSTER * TILE_M);
+    job.tiles_across = CEIL_DIV(job.ending.columns, job.ending.tile_columns());
+
+    const int clusters = (int)MIN((long)job.tiles_down * job.tiles_across, MAX(sms / CLUSTER, 1));
+    auto kernel = p.a.format == FORMAT_FLOATX ? kernel_for<FORMAT_FLOATX>(p.direction)
+                  : p.a.format == FORMAT_E4M3 ? kernel_for<FORMAT_E4M3>(p.direction)
+                                              : kernel_for<FORMAT_INT8>(p.direction);
+    launch(kernel, clusters * CLUSTER, THREADS, SHARED_BYTES, job);
+}
