@@ -1,7 +1,9 @@
-// The input is tokenizer_config.json and up to three token shards. What opens is packed in each way of batching.
+// The input is tokenizer_config.json and up to three token shards. What opens is packed in each way of batching,
+// and its renderings are made into an export's changes.
 #include "dataloader.h"
 #include "dev/fuzz/harness.h"
 #include "lib/base/crc32.h"
+#include "lib/hf/serving.h"
 
 #define VOCABULARY (1 << 24)
 
@@ -14,10 +16,10 @@ static void repair_checksums(Piece *shards, int count) {
             if (shards[i].bytes < sizeof header) continue;
             memcpy(&header, shards[i].data, sizeof header);
             if (pass == 0) {
-                if (!header.body_checksum) {
-                    header.body_checksum =
-                        crc32_update(0, shards[i].data + sizeof header, shards[i].bytes - sizeof header);
-                }
+                const char *body = shards[i].data + sizeof header;
+                size_t bytes = shards[i].bytes - sizeof header, tail = MIN(header.rendering_bytes, bytes);
+                if (!header.body_checksum) header.body_checksum = crc32_update(0, body, bytes - tail);
+                if (!header.rendering_checksum) header.rendering_checksum = crc32_update(0, body + bytes - tail, tail);
                 set_id = crc32_update(set_id, &header.body_checksum, sizeof set_id);
             } else if (!header.header_checksum) {
                 if (!header.set_id) header.set_id = set_id;
@@ -45,6 +47,17 @@ static void run_epoch(const Dataset *data, LoaderOptions options) {
     dataloader_free(&loader);
 }
 
+void warn(const char *format, ...) { (void)format; }  // ranks.c has the real one, and needs MPI
+
+static void plan_serving(const Dataset *data) {
+    char *text = serving_renderings(data);
+    Json *renderings = json_parse(text, strlen(text), data->name);
+    Serving serving = serving_plan(renderings, ".");
+    serving_free(&serving);
+    json_free(renderings);
+    free(text);
+}
+
 static void fuzz(char *data, size_t bytes) {
     const char *names[] = {"tokenizer_config.json", "train_0.bin", "train_1.bin", "train_2.bin"};
     Piece files[COUNT_OF(names)] = {0};
@@ -59,5 +72,6 @@ static void fuzz(char *data, size_t bytes) {
         run_epoch(&dataset,
                   (LoaderOptions){.capacity = 10, .batch = 2, .epochs = 1, .steps = -1, .batching = batching});
     }
+    plan_serving(&dataset);
     dataset_close(&dataset);
 }

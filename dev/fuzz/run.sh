@@ -32,7 +32,7 @@ for target in "${targets[@]}"; do
     # These files also hold code that needs ranks and a device. No target calls it, so the linker drops it.
     clang -std=c11 -D_GNU_SOURCE -I. -g -O1 -Wall -Wextra -Werror \
         -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -Dmmap=mmap_to_heap -Dmunmap=munmap_from_heap \
-        "dev/fuzz/fuzz_$target.c" lib/{base/{crc32,error,files,json,threads},formats/*,state/checkpoint,hf/config}.c \
+        "dev/fuzz/fuzz_$target.c" lib/{base/{crc32,error,files,json,threads},formats/*,state/checkpoint,hf/{config,serving}}.c \
         -ffunction-sections -Wl,--gc-sections,-z,start-stop-gc -lm -pthread -o "$folder/fuzzer"
     python3 dev/fuzz/seeds.py "$target" "$folder/corpus"
     if (cd "$(mktemp -d -p "$files")" && "$folder/fuzzer" "$folder/corpus" -max_total_time="$seconds" \

@@ -115,7 +115,7 @@ static void choose_template(Trained *trained, const Json *renderings, const char
 // ---------------------------------------------------------------------------------------------------------------------
 // The files
 
-// A JSON file of the model's folder, with room for a member that it lacks.
+// A JSON file of the model's folder, with room for members that it lacks.
 typedef struct {
     const char *name;
     Json *root;  // NULL if there is no such file
@@ -150,7 +150,8 @@ static void add_change(Serving *serving, const char *file, char *contents, char 
     serving->changes[serving->n_changes++] = (ServingChange){file, contents, reason};
 }
 
-static char *settings_close(Settings *settings, Serving *serving) {
+// Returns the file's new contents, or NULL if it is unchanged.
+static const char *settings_close(Settings *settings, Serving *serving) {
     char *contents = settings->reason ? json_text(&settings->object) : NULL;
     if (contents) {
         append(&contents, "", format_text("\n"));
@@ -274,6 +275,11 @@ Serving serving_plan(const Json *renderings, const char *model_folder) {
     serving.template_text = trained.template_text;
     free(trained.template_reason);
     return serving;
+}
+
+void serving_free(Serving *serving) {
+    for (int i = 0; i < serving->n_changes; i++) free(serving->changes[i].contents), free(serving->changes[i].reason);
+    free(serving->template_text);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------

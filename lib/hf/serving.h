@@ -17,7 +17,8 @@ typedef struct {
 typedef struct {
     ServingChange changes[MAX_SERVING_CHANGES];
     int n_changes;
-    char *template_text, *generation_config;  // for an adapter; NULL where the source's will do
+    char *template_text;            // NULL where the source's will do
+    const char *generation_config;  // the same; the contents of one of the changes
 } Serving;
 
 // The distinct renderings of the shards, as a JSON array, to be freed.
@@ -25,6 +26,7 @@ char *serving_renderings(const Dataset *train);
 
 // What must change in the files of `model_folder`. `renderings` is that array, or NULL for a checkpoint that has none.
 Serving serving_plan(const Json *renderings, const char *model_folder);
+void serving_free(Serving *serving);
 
 // Each prints what it does. The first changes a copy of the model's files. An adapter is served with its base's
 // files, so the second only puts the two that a server needs beside it.

@@ -385,4 +385,5 @@ void export_opened_checkpoint(const Checkpoint *checkpoint, const Outputs *outpu
     if (!outputs_write(outputs, checkpoint_as_source(checkpoint), &card, &serving, &model_inputs, &failure)) {
         fail_with(&failure);
     }
+    serving_free(&serving);
 }
