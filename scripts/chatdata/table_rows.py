@@ -98,6 +98,8 @@ def read_delimited(name: str, text: TextIO, columns: Columns, tabs_first: bool, 
     needed = max(position for position, cell in enumerate(header) if cell.strip()) + 1
     # In "a, b, c" the spaces belong to the delimiter; the header shows whether this file is written so.
     spaced = len(header) > 1 and head[index].count(delimiter + " ") == len(header) - 1
+    if quotes == "auto" and head[index].startswith('"'):  # what quotes its header leaves no quote stray
+        quotes = "on"
     body = itertools.chain(head[index + 1 :], lines)
     records = read_records(name, body, index + 2, len(header), quotes, delimiter=delimiter, skipinitialspace=spaced)
     for where, cells, note in records:

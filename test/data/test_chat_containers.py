@@ -160,6 +160,12 @@ def test_quotes_that_are_text_can_be_named_so(model, tokenize, write):
     ]
 
 
+def test_a_table_with_a_quoted_header_has_no_stray_quotes(model, tokenize, write):
+    texts = ("A table?", "a\nb\tc")
+    path = write(table([texts], delimiter="\t", quoting=csv.QUOTE_ALL), "a.tsv")
+    assert tokenize(path).train == [model.encode(pair(*texts))]
+
+
 def test_another_encoding_is_named_not_guessed(tokenize, write, clean):
     path = write(table(PAIRS[:1]).encode("cp1252"), "a.csv")
     error = tokenize(path, status=2).stderr
