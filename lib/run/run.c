@@ -57,8 +57,8 @@ static void compare_with_description(void *context) {
     bool adapts = json_int_or(saved, "lora-rank", 0, INT_MAX, 0) > 0;
     bool has_outputs =
         (!adapts || out_folder_has(o->out, "adapter")) && ((adapts && o->no_merge) || out_folder_has(o->out, "model"));
-    c->is_finished =
-        c->is_same && has_outputs && json_bool_or(saved, "fp8", false) == o->fp8 && metrics_end_in_finish(metrics);
+    bool same_precision = json_bool_or(saved, "fp8", false) == o->fp8 && json_bool_or(saved, "int8", false) == o->int8;
+    c->is_finished = c->is_same && has_outputs && same_precision && metrics_end_in_finish(metrics);
     free(path), free(metrics);
 }
 

@@ -161,6 +161,14 @@ def test_resuming_a_finished_run_does_nothing(cpu, flags):
         assert contents(run.out, "**/[!.]*") == before
 
 
+@pytest.mark.parametrize("flag", ["--fp8", "--int8"])
+def test_a_run_in_another_precision_is_not_the_one_that_finished(cpu, tiny_model, flag):
+    model = tiny_model(hidden=64, ffn=64)
+    first = cpu.train("--steps", 1, model=model)
+    loss = first.series("loss")
+    assert bare_resume(cpu, first.out, flag).succeeded().series("loss") != loss
+
+
 def test_a_stopped_run_and_a_sequel_that_failed_are_not_finished(cpu, disk):
     run = cpu.train("--steps", 2, "--save-every", 2, *ONE_STEP)
     assert not is_finished(run)

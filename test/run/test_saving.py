@@ -8,7 +8,8 @@ import pytest
 from checkpoint_files import checkpoint
 from helpers import assert_one_message
 from jobs import running
-from kill_and_resume import MODEL, contents, saved_steps
+from kill_and_resume import contents, saved_steps
+from make_tiny_model import PRESETS
 
 TRAINING = ("--steps", 7, "--lr", 1e-3, "--save-every", 4)
 PLENTY = "MemAvailable: 100000000 kB\n"
@@ -86,10 +87,12 @@ def test_a_sync_that_fails_ends_the_run_and_keeps_the_checkpoint_before(cpu, dis
 
 
 def test_keeping_every_checkpoint_costs_no_more_than_keeping_two(cpu, tiny_model):
+    model = tiny_model(PRESETS["llama"], layers=1, hidden=64, heads=1, kv_heads=1)
+
     def cpu_seconds(keep):
         before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime
         flags = ("--lora-rank", 1, "--lora-modules", "v_proj", "--steps", 500, "--save-every", 1)
-        run = cpu.train(*flags, "--keep-checkpoints", keep, model=tiny_model(MODEL), env={"OMP_NUM_THREADS": "1"})
+        run = cpu.train(*flags, "--keep-checkpoints", keep, model=model, env={"OMP_NUM_THREADS": "1"})
         assert len(saved_steps(run.out)) == keep
         return resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime - before
 
