@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from helpers import Trainer, copy_project, make
+from helpers import FOR_INT8, Trainer, copy_project, make
 from trainer import ROOT
 
 SOURCE = (ROOT / "lib/state/fsdp.c").read_text().splitlines(keepends=True)
@@ -19,10 +19,12 @@ def train_with(cpu, tiny_model, tmp_path_factory):
         (tree / "lib/state/fsdp.c").write_text("".join(lines))
         make("BACKEND=cpu", "PRECISION=fp32", "BUILD=build", "program", cwd=tree).succeeded()
         changed = Trainer(tree / "build/train_qwen", tiny_model(layers=4), tmp_path_factory)
-        run = changed.run("--steps", 2, "--batch", 4, ranks=2)
         # Frozen parts have slots of their own, and the lowest layer trains its norms alone.
-        frozen = "*.embed_tokens.*,*.layers.0.*_proj*,*.mlp.*"
-        return run if run.status else changed.run("--steps", 2, "--batch", 4, "--freeze", frozen, ranks=2)
+        frozen = ["--freeze", "*.embed_tokens.*,*.layers.0.*_proj*,*.mlp.*"]
+        for flags, model in ([], None), (frozen, None), (["--int8"], tiny_model(FOR_INT8)):
+            if (run := changed.run("--steps", 2, "--batch", 4, *flags, model=model, ranks=2)).status:
+                break
+        return run
 
     return train
 
