@@ -29,8 +29,12 @@ from trainer import CheckFailed, Run
 # Stored in fp32, so that an export shows every bit of the master weights.
 SMALL_QWEN = replace(PRESETS["qwen3_5"], dtype="F32", ffn=144)
 FP8_QWEN = replace(PRESETS["qwen3_5"], hidden=512, ffn=1040)
-FP8_ERROR_RATIO = 1.25  # of the GPU's median gradient error to that of the CPU's emulation
-FP8_WORST_RATIO = 2.5  # of any one tensor's, to its own in the emulation or to the median, whichever is larger
+# For --int8: widths that are multiples of its rotation, and of no tile.
+SMALL_INT8_QWEN = replace(SMALL_QWEN, hidden=192, ffn=320, vocabulary=576)
+INT8_QWEN = replace(FP8_QWEN, ffn=1088, vocabulary=2112)
+EMULATED_ERROR_RATIO = 1.25  # of the GPU's median gradient error to that of the CPU's emulation
+EMULATED_WORST_RATIO = 2.5  # of any one tensor's, to its own in the emulation or to the median, whichever is larger
+LIGHT8 = ("--recompute", "light8")
 TRAINING = ("--steps", 4, "--lr", 1e-3, "--schedule", "constant", "--warmup", 0)
 # Another rank count rounds the bf16 gradients differently, and changes nothing else. On the CPU that moves the loss
 # by up to 2e-3 and the gradient norm by 3e-3, while the loss falls by 3.
@@ -71,12 +75,12 @@ class Part:
         finished = self.run(*tool, self.options.trainer, *folders, *flags, ranks=ranks)
         return Run(**vars(finished), out=self.work / name)
 
-    def prepare_random(self, packs: int) -> tuple[object, ...]:
-        """Makes the small model and random examples, and returns the flags that go with them."""
-        make_model(self.work / "model", SMALL_QWEN)
+    def prepare_random(self, *mode: object, packs: int) -> tuple[object, ...]:
+        """Makes a small model that suits the flags `mode`, and random examples. Returns all flags that go with them."""
+        make_model(self.work / "model", SMALL_INT8_QWEN if "--int8" in mode else SMALL_QWEN)
         rows = trainer.random_rows([1, 2, 3, 63, 64, 65, 129, 40] * packs, SMALL_QWEN.vocabulary)
         write_shards(self.work / "data", "train", rows)
-        return ("--tokens", 384)
+        return ("--tokens", 384, *mode)
 
     def prepare_chats(self) -> tuple[object, ...]:
         """The same with the chat file. Packs are as short as its longest conversation allows."""
@@ -140,22 +144,22 @@ def check_kernels(part: Part, build: str, tool: str | None = None) -> str:
 
 
 def check_training_memory(part: Part, *mode: object) -> str:
-    flags = (*part.prepare_random(packs=2), *mode)
+    flags = part.prepare_random(*mode, packs=2)
     return last_line(part.train("out", *flags, "--steps", 1, "--batch", 2, tool=sanitizer("memcheck")))
 
 
-def check_against_transformers(part: Part, spec: ModelSpec) -> str:
+def check_against_transformers(part: Part, *mode: object, spec: ModelSpec) -> str:
     model = make_model(part.work / "model", spec)
     with TRANSFORMERS_LOCK:
         import check_model  # here, so that the other parts need not wait for torch
 
-    return require_transformers_gradients(part, model, check_model.edge_rows(model, part.options.tokens))
+    return require_transformers_gradients(part, model, check_model.edge_rows(model, part.options.tokens), *mode)
 
 
-def check_real_gradients(part: Part) -> str:
+def check_real_gradients(part: Part, *mode: object) -> str:
     model = part.options.checkpoint
     rows = trainer.chat_pack(model, part.options.chats, part.options.tokens, part.work)
-    return require_transformers_gradients(part, model, rows)
+    return require_transformers_gradients(part, model, rows, *mode)
 
 
 def check_real_job(part: Part) -> str:
@@ -180,12 +184,12 @@ def check_real_job(part: Part) -> str:
     return summary
 
 
-def require_transformers_gradients(part: Part, model: Path, rows: Sequence[trainer.Row]) -> str:
+def require_transformers_gradients(part: Part, model: Path, rows: Sequence[trainer.Row], *mode: object) -> str:
     with TRANSFORMERS_LOCK:
         import check_model
         import reference
 
-    step = check_model.trainer_step([part.options.trainer], model, rows, part.work, timeout=part.seconds_left())
+    step = check_model.trainer_step([part.options.trainer], model, rows, part.work, *mode, timeout=part.seconds_left())
     part.log(step.run)
     require(step.is_bf16, "the trainer is not a bf16 build")
     with TRANSFORMERS_LOCK:
@@ -195,7 +199,7 @@ def require_transformers_gradients(part: Part, model: Path, rows: Sequence[train
     return comparison.summary()
 
 
-def check_adapters(part: Part) -> str:
+def check_adapters(part: Part, *mode: object) -> str:
     model = make_model(part.work / "model", PRESETS["qwen3_5"])
     with TRANSFORMERS_LOCK:
         import check_model
@@ -204,7 +208,7 @@ def check_adapters(part: Part) -> str:
 
         adapter = lora_reference.write_adapter(model, part.work / "adapter", 16)
     rows = check_model.edge_rows(model, part.options.tokens)
-    step = check_model.trainer_step([part.options.trainer], model, rows, part.work, "--lora-from", adapter)
+    step = check_model.trainer_step([part.options.trainer], model, rows, part.work, "--lora-from", adapter, *mode)
     with TRANSFORMERS_LOCK:
         comparison = lora_reference.compare(step, model, adapter, rows, reference.default_device())
     part.log(comparison.table())
@@ -212,9 +216,9 @@ def check_adapters(part: Part) -> str:
     return comparison.summary()
 
 
-def check_fp8_error(part: Part, with_adapters: bool) -> str:
-    """Both errors are against the fp32 CPU build without FP8."""
-    model = make_model(part.work / "model", FP8_QWEN)
+def check_8_bit_error(part: Part, precision: str, spec: ModelSpec, with_adapters: bool = False) -> str:
+    """Both errors are against the fp32 CPU build without the flag `precision`."""
+    model = make_model(part.work / "model", spec)
     with TRANSFORMERS_LOCK:
         import check_model
         import lora_reference
@@ -225,7 +229,7 @@ def check_fp8_error(part: Part, with_adapters: bool) -> str:
     exact = check_model.trainer_step(cpu, model, rows, part.work / "exact", *lora)
 
     def errors(launch: Sequence[object], name: str) -> dict[str, float]:
-        step = check_model.trainer_step(launch, model, rows, part.work / name, "--fp8", *lora)
+        step = check_model.trainer_step(launch, model, rows, part.work / name, precision, *lora)
         return check_model.Errors.between(step, exact).gradients
 
     return require_emulated_errors(errors([part.options.trainer], "gpu"), errors(cpu, "emulated"))
@@ -238,17 +242,19 @@ def require_emulated_errors(found: dict[str, float], emulated: dict[str, float])
     worst = max(ratios, key=lambda name: ratios[name])
     summary = f"median gradient error {median:.4f}, emulated {expected:.4f}: {median / expected:.3f}x; "
     summary += f"worst {ratios[worst]:.2f}x, in {worst}"
-    require(expected / FP8_ERROR_RATIO <= median <= expected * FP8_ERROR_RATIO, summary)
-    require(ratios[worst] <= FP8_WORST_RATIO, summary)
+    require(expected / EMULATED_ERROR_RATIO <= median <= expected * EMULATED_ERROR_RATIO, summary)
+    require(ratios[worst] <= EMULATED_WORST_RATIO, summary)
     return summary
 
 
-def check_fp8_ranks(part: Part, *mode: object) -> str:
-    """One step: FP8 amplifies any rounding of the weights, so later ones drift apart faster than in bf16."""
-    flags = (*part.prepare_random(packs=4), "--steps", 1, "--batch", 3, "--fp8", *mode)
-    alone, shared = part.train("alone", *flags), part.train("shared", *flags, "--shard-ranks", 2, ranks=2)
+def check_8_bit_ranks(part: Part, *mode: object, ranks: int = 2) -> str:
+    """One step: 8 bits amplify any rounding of the weights, so later ones drift apart faster than in bf16."""
+    flags = (*part.prepare_random(*mode, packs=4), "--steps", 1, "--batch", 3)
+    alone, shared = part.train("alone", *flags), part.train("shared", *flags, "--shard-ranks", ranks, ranks=ranks)
     errors = {key: abs(shared.series(key)[0] / alone.series(key)[0] - 1) for key in ("loss", "grad_norm")}
-    summary = f"2 ranks against 1: the loss within {errors['loss']:.1e}, the norm within {errors['grad_norm']:.1e}"
+    summary = (
+        f"{ranks} ranks against 1: the loss within {errors['loss']:.1e}, the norm within {errors['grad_norm']:.1e}"
+    )
     require(errors["loss"] <= 1e-7 and errors["grad_norm"] <= 2**-9, summary)
     return summary
 
@@ -275,9 +281,10 @@ def check_freezing(part: Part) -> str:
 
 
 def check_same_bits(part: Part, *mode: object) -> str:
-    flags = (*part.prepare_random(packs=4), *mode, "--steps", 2, "--batch", 2, "--lr", 1e-3)
+    flags = (*part.prepare_random(*mode, packs=4), "--steps", 2, "--batch", 2, "--lr", 1e-3)
     first = part.train("first", *flags, "--recompute", "none", "--dump-grads", "first.safetensors")
     levels = ["none", "light", "mlp", "full", "auto"]
+    levels += ["light8"] if "--int8" in mode or "--fp8" in mode else []  # where every level rounds gate and up
     for level in levels:
         require_same_bits(
             part.train(level, *flags, "--recompute", level, "--dump-grads", f"{level}.safetensors"), first
@@ -287,10 +294,10 @@ def check_same_bits(part: Part, *mode: object) -> str:
     return f"a second run has the same gradients and weights under --recompute {', '.join(levels)}"
 
 
-def check_resuming(part: Part) -> str:
-    flags = (*part.prepare_random(packs=5), *TRAINING, "--batch", 2)
-    whole = part.train("whole", *flags, "--save-every", 2)
-    require_same_bits(part.resume(whole, 2, *flags), whole, first_step=3)
+def check_resuming(part: Part, *mode: object, ranks: int | None = None) -> str:
+    flags = (*part.prepare_random(*mode, packs=5), *TRAINING, "--batch", 2)
+    whole = part.train("whole", *flags, "--save-every", 2, ranks=ranks)
+    require_same_bits(part.resume(whole, 2, *flags, ranks=ranks), whole, first_step=3)
     return "the same bits as the undisturbed run"
 
 
@@ -313,12 +320,16 @@ def check_self_check(part: Part) -> str:
 # Those that take longest come first.
 PARTS: dict[str, Callable[[Part], str]] = {
     "model-wide": partial(check_against_transformers, spec=PRESETS["wide"]),
+    "model-wide-light8": lambda part: check_against_transformers(part, *LIGHT8, spec=PRESETS["wide"]),
     "nccl-8": partial(check_ranks, ranks=8, shard_ranks=8),
     "nccl-resume": check_resuming_on_other_ranks,
     "nccl-2x2": partial(check_ranks, ranks=4, shard_ranks=2),
     "nccl-self-check": check_self_check,
-    "nccl-fp8": check_fp8_ranks,
-    "nccl-fp8-lora": lambda part: check_fp8_ranks(part, "--lora-rank", 8),
+    "nccl-int8-resume": lambda part: check_resuming(part, "--int8", ranks=2),
+    "nccl-int8": lambda part: check_8_bit_ranks(part, "--int8", ranks=3),
+    "nccl-int8-lora": lambda part: check_8_bit_ranks(part, "--int8", "--lora-rank", 8),
+    "nccl-fp8": lambda part: check_8_bit_ranks(part, "--fp8"),
+    "nccl-fp8-lora": lambda part: check_8_bit_ranks(part, "--fp8", "--lora-rank", 8),
     "kernels-native": partial(check_kernels, build="cuda-bf16"),
     "kernels-portable": partial(check_kernels, build="cuda-bf16-portable"),
     "racecheck-native": partial(check_kernels, build="cuda-bf16", tool="racecheck"),
@@ -327,20 +338,31 @@ PARTS: dict[str, Callable[[Part], str]] = {
     "memcheck-portable": partial(check_kernels, build="cuda-bf16-portable", tool="memcheck"),
     "memcheck-training": check_training_memory,
     "memcheck-fp8-lora": lambda part: check_training_memory(part, "--fp8", "--lora-rank", 3),
+    "memcheck-int8": lambda part: check_training_memory(part, "--int8"),
+    "memcheck-int8-lora": lambda part: check_training_memory(part, "--int8", "--lora-rank", 8),
+    "memcheck-light8": lambda part: check_training_memory(part, *LIGHT8),
     "bits-repeat": check_same_bits,
     "bits-fp8": lambda part: check_same_bits(part, "--fp8"),
+    "bits-int8": lambda part: check_same_bits(part, "--int8"),
+    "bits-int8-lora": lambda part: check_same_bits(part, "--int8", "--lora-rank", 8),
     "bits-freeze": check_freezing,
     "bits-resume": check_resuming,
     "model-qwen3_5": partial(check_against_transformers, spec=PRESETS["qwen3_5"]),
     "model-lora": check_adapters,
-    "model-fp8": partial(check_fp8_error, with_adapters=False),
-    "model-fp8-lora": partial(check_fp8_error, with_adapters=True),
+    "model-light8": lambda part: check_against_transformers(part, *LIGHT8, spec=PRESETS["qwen3_5"]),
+    "model-light8-lora": lambda part: check_adapters(part, *LIGHT8),
+    "model-fp8": partial(check_8_bit_error, precision="--fp8", spec=FP8_QWEN),
+    "model-fp8-lora": partial(check_8_bit_error, precision="--fp8", spec=FP8_QWEN, with_adapters=True),
+    "model-int8": partial(check_8_bit_error, precision="--int8", spec=INT8_QWEN),
+    "model-int8-tied": partial(check_8_bit_error, precision="--int8", spec=replace(INT8_QWEN, tied=True)),
+    "model-int8-lora": partial(check_8_bit_error, precision="--int8", spec=INT8_QWEN, with_adapters=True),
     "model-qwen3": partial(check_against_transformers, spec=PRESETS["qwen3"]),
     "model-llama": partial(check_against_transformers, spec=replace(PRESETS["llama"], tied=True)),
 }
 CHECKPOINT_PARTS: dict[str, Callable[[Part], str]] = {
     "real-job": check_real_job,
     "real-gradients": check_real_gradients,
+    "real-light8": lambda part: check_real_gradients(part, *LIGHT8),
 }
 ALL_PARTS = CHECKPOINT_PARTS | PARTS
 

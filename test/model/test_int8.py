@@ -45,7 +45,7 @@ def test_gradients_are_close_to_fp32s_and_far_closer_than_fp8s(cpu, tiny_model, 
 
 
 def test_the_rows_of_tokens_that_are_never_a_target_get_their_gradient(cpu, tiny_model):
-    """Each of their logits' gradients is under half a step of INT8, beside the target's."""
+    """Beside the target's, their logits' gradients are so small that one scale would round them all to zero."""
     model = tiny_model(FOR_INT8, vocabulary=8192)
     exact, int8 = (
         cpu.first_step(*flags, model=model, **ONE_PACK)[1]["lm_head.weight"][FOR_INT8.vocabulary :]

@@ -1,7 +1,7 @@
 """The whole trainer under ASan and UBSan. It frees nothing at its end, so leaks are not counted."""
 
 import pytest
-from helpers import ROWS
+from helpers import FOR_INT8, ROWS
 
 NO_LEAK_CHECK = {"ASAN_OPTIONS": "detect_leaks=0"}
 
@@ -12,6 +12,8 @@ NO_LEAK_CHECK = {"ASAN_OPTIONS": "detect_leaks=0"}
         (["--recompute", "none", "--profile"], {"files": 2}, None),
         (["--recompute", "full", "--batching", "padded"], {"tied": True, "dtype": "F16"}, 3),
         (["--freeze", "*.embed_tokens.*,*.layers.0.*", "--freeze", "*.k_proj.*", "--keep-best"], {}, 2),
+        (["--recompute", "light8"], {}, None),
+        (["--int8", "--freeze", "*.mlp.*"], {"spec": FOR_INT8, "tied": True}, 3),
     ],
 )
 def test_a_run_is_clean(cpu_build, tiny_model, tmp_path, flags, changes, ranks):

@@ -48,7 +48,7 @@ def test_every_build_gives_the_same_plan(plan, cpu_bf16):
 
 
 def test_auto_fills_the_gpu_and_each_level_of_recomputation_saves_memory(plan):
-    peaks = [plan("--recompute", level).summary["peak_gib"] for level in ("full", "mlp", "light", "none")]
+    peaks = [plan("--recompute", level).summary["peak_gib"] for level in ("full", "mlp", "light8", "light", "none")]
     assert peaks == sorted(set(peaks))
     for gib in (60, 80, 94):
         assert gib - RESERVED_GIB - 1 < plan(gib=gib).summary["peak_gib"] <= gib - RESERVED_GIB

@@ -64,7 +64,7 @@ def test_the_real_parts_pass_a_right_trainer_and_fail_one_that_does_not_learn(ca
         return call(gpu_check, *parts, *inputs, "--trainer", program, "--logs", tmp_path / "logs")
 
     status, text = check("--epochs 4", "real")
-    assert status == 0 and "2 passed, 0 failed" in text, text
+    assert status == 0 and "3 passed, 0 failed" in text, text
     status, text = check("--steps 1 --eps 1e9", "real-job")
     assert status == 1 and "hardly falls" in text and "0 passed, 1 failed" in text, text
 
