@@ -103,7 +103,7 @@ typedef struct {
     Tensor last_residual;  // after the last layer
     Tensor selected;       // its rows that have a target, normed
     Tensor chunk, logits;  // some of those rows, and their logits
-    void *head_scales;     // of the head's copy by columns
+    Operand head_by_rows;  // the head's weight, cast
 } Common;
 
 typedef struct {
@@ -213,9 +213,6 @@ static void model_declare(Model *model, Config config, const Options *options) {
 
     int embedding_unit = table_add_unit(table, "the embedding", 0);
     model->embedding = table_add_parameter(table, "", "embed_tokens.weight", STORED_IN_UNIT, vocabulary_shape);
-    // With one scale, FP8 would lose the gradient of all unlikely tokens. INT8 keeps it, by dithering.
-    const bool casts_head = table->format == FORMAT_INT8 && config.vocabulary % ROTATION == 0;
-    if (casts_head && config.tied) table_cast_matrix(table, false);
     for (int l = 0; l < config.n_layers; l++) declare_layer(model, l);
     model->final_norm = table_add_parameter(table, "", "norm.weight", STORED_AS_VECTOR, norm_shape);
     if (config.tied) {
@@ -225,7 +222,6 @@ static void model_declare(Model *model, Config config, const Options *options) {
     } else {
         table_add_unit(table, "the head", 0);
         model->head = table_add_parameter(table, "", "lm_head.weight", STORED_IN_UNIT, vocabulary_shape);
-        if (casts_head) table_cast_matrix(table, false);
     }
 }
 
@@ -283,30 +279,32 @@ static void lay_out_common(Model *model, Arena *arena, size_t T) {
     activations_add_buffers(&model->common_memory, buffers, COUNT_OF(buffers));
 }
 
-// Logits are V wide, so the head makes them for a chunk of rows at a time. Small chunks would be slow: each rewrites
-// the head's whole gradient. In INT8 the logits' copies need room too, and 13 tiles of 256 rows fill an H100 evenly.
+// Logits are V wide, so the head makes them for this many rows at a time. Fewer would be slow: each chunk rewrites the
+// head's whole gradient.
+#define HEAD_CHUNK_ROWS 4096
+
+// With one scale, FP8 would lose all unlikely tokens from the head's gradient. INT8 keeps them, by dithering.
 static void lay_out_head(Model *model, size_t T) {
-    const Parameter *matrix = &model->weights.table.parameters[model->head];
     const int C = model->config.channels, V = model->config.vocabulary;
-    const bool casts = matrix->cast_group >= 0;
+    const bool casts = model->weights.table.format == FORMAT_INT8 && V % ROTATION == 0;
     Common *s = &model->common;
     ActivationTable memory;
     activations_begin_layer(&memory, &model->common_memory, KEEP_NOTHING);
-    memory.max_rows = (int)MIN(T, casts ? 13u * 256 : 4096);
-    memory.format = casts ? FORMAT_INT8 : FORMAT_FLOATX;
-    memory.trains = matrix->trains;
+    memory.max_rows = (int)MIN(T, HEAD_CHUNK_ROWS);
+    memory.format = s->head_by_rows.format = casts ? FORMAT_INT8 : FORMAT_FLOATX;
     const TensorRow tensors[] = {
         {&s->chunk, C, 0, IN_HEAD, IN_HEAD, NEVER_KEPT},
-        {&s->logits, V, 0, IN_HEAD, IN_HEAD, NEVER_KEPT},
-    };
-    // Once the logits' gradient is cast, its plain bytes take the head's copy by columns.
-    const size_t logit_bytes = MAX(memory.max_rows * memory.arena->floatx_bytes, casts ? (size_t)C : 0) * V;
-    const BufferRow buffers[] = {
-        {(void **)&s->logits.plain, logit_bytes, IN_HEAD, NEVER_KEPT},
-        {&s->head_scales, casts ? C * sizeof(float) : 0, IN_HEAD, NEVER_KEPT},
+        {&s->logits, V, IN_HEAD, 0, 0, NEVER_KEPT},
     };
     activations_add_tensors(&memory, tensors, COUNT_OF(tensors));
+    if (!casts) return;
+    // The weight's copy is read before the logits' is written, so the two take turns in one buffer.
+    const BufferRow buffers[] = {
+        {&s->head_by_rows.data, (size_t)MAX(C, memory.max_rows) * V, IN_HEAD, NEVER_KEPT},
+        {(void **)&s->head_by_rows.scales, V * sizeof(float), IN_HEAD, NEVER_KEPT},
+    };
     activations_add_buffers(&memory, buffers, COUNT_OF(buffers));
+    s->logits.by_columns = s->head_by_rows;
     s->logits.dithers = true;
 }
 
@@ -426,6 +424,7 @@ static void lay_out_layer(Model *model, Layer *layer, const Sizing *sizing, Keep
 static void lay_out_model(void *context, Arena *arena, const Sizing *sizing) {
     Model *model = (Model *)context;
     const size_t T = sizing->rows;
+    model->weights.of_model.keeps_casts = sizing->keeps_casts;
     weights_lay_out(&model->weights, arena, sizing->topology, sizing->batch > topology_ranks(&sizing->topology));
     lay_out_common(model, arena, T);
     lay_out_head(model, T);
@@ -768,7 +767,10 @@ static Head head_begin(Model *model, Pass pass) {
     select_rows(s->selected.plain, s->normed.plain, pack->row_of_target, pack->head_rows, s->normed.columns);
     head.unit = unit_acquire(&model->weights, unit_of(model, model->head), pass == PASS_TRAIN);
     head.linear = unit_linear(&model->weights, &head.unit, model->head, 1);
-    head.linear.weight.by_columns = operand_in(head.linear.format, s->logits.plain, (float *)s->head_scales);
+    // The gradient of the input stays in floatX. A row of it sums one large term and V tiny ones: 8 bits would lose
+    // the tiny ones, and every layer would inherit that error. So the weight arrives plain, and is cast here.
+    head.linear.format[PRODUCT_FORWARD] = head.linear.format[PRODUCT_D_WEIGHT] = s->head_by_rows.format;
+    head.linear.weight.by_rows = s->head_by_rows;
     return head;
 }
 
@@ -792,7 +794,7 @@ static Tensor head_logits(Model *model, const Head *head, Tensor *chunk) {
 static void head_forward(Model *model) {
     const DevicePack *pack = &model->pack;
     Head head = head_begin(model, PASS_EVALUATE);
-    for (int first = 0; first < pack->head_rows; first += model->common.chunk.rows) {
+    for (int first = 0; first < pack->head_rows; first += HEAD_CHUNK_ROWS) {
         Tensor chunk = chunk_at(model, first), logits = head_logits(model, &head, &chunk);
         cross_entropy(pack->log_p + first, logits.plain, pack->head_targets + first, NULL, logits.rows, logits.columns);
         mark_hits(pack->hits + first, logits.plain, pack->head_targets + first, logits.rows, logits.columns);
@@ -806,7 +808,7 @@ static void head_backward(Model *model) {
     const DevicePack *pack = &model->pack;
     Head head = head_begin(model, PASS_TRAIN);
     floatX *d_selected = s->normed.plain;  // which has been read, and is free
-    for (int first = 0; first < pack->head_rows; first += model->common.chunk.rows) {
+    for (int first = 0; first < pack->head_rows; first += HEAD_CHUNK_ROWS) {
         Tensor chunk = chunk_at(model, first), logits = head_logits(model, &head, &chunk);
         Tensor d_chunk = plain_tensor(d_selected + (size_t)first * chunk.columns, chunk.rows, chunk.columns);
         // The logits become their gradient, (softmax - onehot) * weight.

@@ -8,6 +8,7 @@ transformers does in bf16.
 
 import argparse
 import json
+import re
 import statistics
 import sys
 import tempfile
@@ -74,13 +75,21 @@ class Comparison:
         assert self.theirs
         return {name: error / max(self.theirs.gradients[name], 1e-30) for name, error in self.ours.gradients.items()}
 
+    def yardstick(self, name: str) -> float:
+        """transformers' error. In a pretrained model a few channels carry a norm's whole gradient, so that error is one
+        draw of noise, and may be tiny by luck. A norm's is therefore at least the median of that norm in all layers."""
+        assert self.theirs
+        errors, kind = self.theirs.gradients, re.sub(r"\d+", "", name)
+        alike = [error for other, error in errors.items() if re.sub(r"\d+", "", other) == kind]
+        return max(errors[name], statistics.median(alike)) if name.endswith("norm.weight") else errors[name]
+
     def failures(self) -> list[str]:
         if self.theirs is None:
             loss_limit = FP32_LOSS_LIMIT
             limits = dict.fromkeys(self.ours.gradients, FP32_GRADIENT_LIMIT)
         else:
             loss_limit = max(BF16_WORST_RATIO * self.theirs.loss, BF16_FLOOR)
-            limits = {name: max(BF16_WORST_RATIO * error, BF16_FLOOR) for name, error in self.theirs.gradients.items()}
+            limits = {name: max(BF16_WORST_RATIO * self.yardstick(name), BF16_FLOOR) for name in self.ours.gradients}
         checks = [("loss", self.ours.loss, loss_limit)]
         checks += [(name, error, limits[name]) for name, error in self.ours.gradients.items()]
         if self.theirs:

@@ -1,8 +1,8 @@
 #include "kernels/linear.h"
 
-// x in the linear layer's format, for a sum along its rows or down its columns. floatX serves both as it lies.
-static Operand operand_of(Tensor *x, unsigned form, const Linear *linear) {
-    if (linear->format == FORMAT_FLOATX) return plain_operand(x->plain);
+// x in a product's format, for a sum along its rows or down its columns. floatX serves both as it lies.
+static Operand operand_of(Tensor *x, unsigned form, Format format) {
+    if (format == FORMAT_FLOATX) return plain_operand(x->plain);
     prepare(x, form);
     return form == FORM_BY_ROWS ? x->by_rows : x->by_columns;
 }
@@ -63,8 +63,8 @@ void linear_forward(Result y, Tensor *x, const Linear *linear) {
     Tensor w = linear->weight;
     Product product = {.m = x->rows, .n = w.rows, .k = w.columns, .direction = PRODUCT_FORWARD, .result = y};
     product.addend = adapter_forward(x, linear);
-    product.b = operand_of(&w, FORM_BY_ROWS, linear);
-    product.a = operand_of(x, FORM_BY_ROWS, linear);
+    product.b = operand_of(&w, FORM_BY_ROWS, linear->format[product.direction]);
+    product.a = operand_of(x, FORM_BY_ROWS, linear->format[product.direction]);
     matmul(&product);
 }
 
@@ -73,9 +73,10 @@ void linear_backward_input(Result d_x, Tensor *d_y, const Linear *linear) {
     Product product = {.m = d_y->rows, .n = w.columns, .k = w.rows, .direction = PRODUCT_D_INPUT, .result = d_x};
     product.addend = adapter_backward_input(d_y, linear);
     // One pass over d_y makes the copy that the weight's gradient needs as well.
-    if (linear->format != FORMAT_FLOATX && linear->gradient.plain) prepare(d_y, FORM_BY_ROWS | FORM_BY_COLUMNS);
-    product.a = operand_of(d_y, FORM_BY_ROWS, linear);
-    product.b = operand_of(&w, FORM_BY_COLUMNS, linear);  // last, so that it may lie over the plain d_y
+    if (linear->format[PRODUCT_D_INPUT] != FORMAT_FLOATX && linear->gradient.plain)
+        prepare(d_y, FORM_BY_ROWS | FORM_BY_COLUMNS);
+    product.a = operand_of(d_y, FORM_BY_ROWS, linear->format[product.direction]);
+    product.b = operand_of(&w, FORM_BY_COLUMNS, linear->format[product.direction]);
     matmul(&product);
 }
 
@@ -85,7 +86,7 @@ void linear_backward_weight(const Linear *linear, Epilogue store_or_add, Tensor 
     if (!d_w.plain) return;
     Product product = {.m = d_w.rows, .n = d_w.columns, .k = x->rows, .direction = PRODUCT_D_WEIGHT};
     product.result = result_of(store_or_add, &d_w, NULL, NULL);
-    product.a = operand_of(d_y, FORM_BY_COLUMNS, linear);
-    product.b = operand_of(x, FORM_BY_COLUMNS, linear);
+    product.a = operand_of(d_y, FORM_BY_COLUMNS, linear->format[product.direction]);
+    product.b = operand_of(x, FORM_BY_COLUMNS, linear->format[product.direction]);
     matmul(&product);
 }

@@ -18,7 +18,7 @@ typedef struct {
 typedef struct {
     Tensor weight;    // (out, in)
     Tensor gradient;  // likewise; without memory if the weight is frozen
-    Format format;    // of the three products
+    Format format[PRODUCT_D_WEIGHT + 1];
     Adapter adapter;
 } Linear;
 

@@ -34,7 +34,7 @@ void prepare(Tensor *x, unsigned forms) {
     if (!(x->ready & (FORM_PLAIN | FORM_BY_ROWS))) {
         fail_run("a product reads a tensor that no op has written. This is a bug in train_qwen.");
     }
-    if (x->by_rows.format == FORMAT_E4M3) {
+    if (x->by_columns.format == FORMAT_E4M3) {
         cast_to_e4m3(x, missing);
     } else if (missing == FORM_BY_ROWS && !x->dithers &&
                x->columns <= INT8_WIDEST_ROW) {  // in one pass, where cast_int8() takes two

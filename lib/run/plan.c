@@ -83,7 +83,7 @@ static void choose_levels(Sizing *sizing, const Planner *planner, const Options 
 
 static Sizing keeping_least(Sizing sizing) {
     memset(sizing.levels, 0, sizeof sizing.levels);
-    sizing.levels[0] = &FULL, sizing.climbed = 0;
+    sizing.levels[0] = &FULL, sizing.climbed = 0, sizing.keeps_casts = false;
     return sizing;
 }
 
@@ -91,7 +91,11 @@ static Sizing keeping_least(Sizing sizing) {
 static Plan keep_what_fits(const Planner *planner, Sizing sizing) {
     sizing.climbed = 0;
     for (int i = 1; i < MAX_LEVELS && sizing.levels[i]; i++) sizing.climbed += sizing.n_layers;
+    sizing.keeps_casts = sizing.climbed > 0;  // with --recompute auto
     Plan plan = rehearse(planner, sizing);
+    if (plan.fits) return plan;
+    sizing.keeps_casts = false;
+    plan = rehearse(planner, sizing);
     while (!plan.fits && sizing.climbed > 0) {
         sizing.climbed--;
         plan = rehearse(planner, sizing);

@@ -22,6 +22,7 @@ typedef struct {
     int first_layer, n_layers;        // those that have a backward pass: the top ones, down to the lowest that trains
     const Level *levels[MAX_LEVELS];  // that a layer may take, smallest first; then NULL
     int climbed;                      // the sum of the layers' places in that list
+    bool keeps_casts;                 // of the weights to 8 bits, from the forward pass to the step's end
 } Sizing;
 
 static inline Keep layer_keeps(const Sizing *sizing, int layer) {

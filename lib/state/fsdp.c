@@ -19,12 +19,13 @@ static void lay_out_slot(Fsdp *fsdp, Arena *arena, int s) {
     size_t weight_bytes = 0, gradient = 0, own_bytes = 0;
     for (int u = 0; u < table->n_units; u++) {
         const UnitShape *unit = &table->units[u];
-        const Share *share = &fsdp->state.shares[u];
+        Share *share = &fsdp->state.shares[u];
         if (unit->slot != s) continue;
         size_t bytes = unit->n_cast_groups > 0 ? share->size : 0;
         if (is_sharded(fsdp)) weight_bytes = MAX(weight_bytes, (share->plain_size * element_bytes + bytes) * ranks);
         if (!unit->n_trained) continue;
-        own_bytes = MAX(own_bytes, bytes);
+        if (fsdp->keeps_casts && bytes) share->kept_bytes = arena_take(arena, PART_SLOTS, bytes);
+        if (!fsdp->keeps_casts) own_bytes = MAX(own_bytes, bytes);
         if (travels) weight_bytes = MAX(weight_bytes, share->size * element_bytes * ranks);  // it receives gradients
         if (is_sharded(fsdp) || fsdp->accumulates || unit->uses > 1) gradient = MAX(gradient, share->size * ranks);
     }
@@ -120,7 +121,8 @@ static void agree_on_int8_scales(Fsdp *fsdp) {
     compute_waits_for(fsdp->scales_agreed);
 }
 
-// Trained weights are cast each time they are needed: that costs less than the memory for a copy would save.
+// Trained weights are cast each time they are needed: that costs less than recomputing does, so a copy is the last
+// thing that spare memory goes to.
 static uint8_t *cast_own_share(Fsdp *fsdp, int unit) {
     State *state = &fsdp->state;
     if (!shape_of(fsdp, unit)->n_trained) return state->shares[unit].frozen_bytes;
@@ -129,8 +131,10 @@ static uint8_t *cast_own_share(Fsdp *fsdp, int unit) {
         if (is_sharded(fsdp) && state->n_int8_scales > 0) agree_on_int8_scales(fsdp);
         fsdp->scales_are_current = true;
     }
-    cast_share(slot_of(fsdp, unit)->own_bytes, state, unit);
-    return slot_of(fsdp, unit)->own_bytes;
+    uint8_t *bytes = fsdp->keeps_casts ? state->shares[unit].kept_bytes : slot_of(fsdp, unit)->own_bytes;
+    if (!fsdp->progress[unit].is_cast) cast_share(bytes, state, unit);
+    fsdp->progress[unit].is_cast = fsdp->keeps_casts;
+    return bytes;
 }
 
 static UnitWeights weights_in_slot(Fsdp *fsdp, int unit) {
@@ -180,7 +184,7 @@ void fsdp_release(Fsdp *fsdp, int unit) {
 void fsdp_weights_updated(Fsdp *fsdp, int unit) {
     event_record(fsdp->progress[unit].updated, STREAM_COMPUTE);
     slot_of(fsdp, unit)->unit = -1;
-    fsdp->scales_are_current = false;
+    fsdp->scales_are_current = fsdp->progress[unit].is_cast = false;
     fsdp->has_been_updated = true;
 }
 

@@ -19,6 +19,7 @@ typedef struct {
 
 typedef struct {
     Event *updated;  // by the optimizer
+    bool is_cast;    // Share.kept_bytes are current
     int reductions;  // so far in this step
 } UnitProgress;
 
@@ -32,7 +33,8 @@ typedef struct {
     Event *vectors_written, *step_finished, *scales_measured, *scales_agreed;
     uint32_t step_key;  // of stochastic rounding
     bool accumulates, scales_are_current, has_been_updated;
-    int packs;  // that each rank runs in this step
+    bool keeps_casts;  // set it before fsdp_lay_out()
+    int packs;         // that each rank runs in this step
 } Fsdp;
 
 // `accumulates`: a rank may run several packs in a step. Lay out as often as needed, then start once.

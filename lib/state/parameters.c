@@ -60,6 +60,5 @@ void table_cast_matrix(ParameterTable *table, bool joins_group) {
 
 size_t table_plain_elements(const ParameterTable *table, int unit) {
     const UnitShape *shape = &table->units[unit];
-    return shape->n_cast_groups > 0 && shape->uses == 1 ? table->cast_groups[shape->first_cast_group].offset
-                                                        : shape->elements;
+    return shape->n_cast_groups > 0 ? table->cast_groups[shape->first_cast_group].offset : shape->elements;
 }

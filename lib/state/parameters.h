@@ -82,7 +82,7 @@ void table_freeze(ParameterTable *table, int parameter);
 // unit's floatX matrices come before its cast ones.
 void table_cast_matrix(ParameterTable *table, bool joins_group);
 
-// The elements at a unit's start that are needed in floatX: all of a tied embedding, which is looked up.
+// The elements at a unit's start that stay in floatX.
 size_t table_plain_elements(const ParameterTable *table, int unit);
 
 END_C_LINKAGE

@@ -29,7 +29,8 @@ typedef struct {
     floatX *plain;
     size_t plain_size;
     uint8_t
-        *frozen_bytes;  // (size) frozen 8-bit weights are held in no other form: `weight` lasts only while they load
+        *frozen_bytes;    // (size) frozen 8-bit weights are held in no other form: `weight` lasts only while they load
+    uint8_t *kept_bytes;  // (size) trained weights, cast once for a whole step; NULL where memory is short
 } Share;
 
 typedef struct {

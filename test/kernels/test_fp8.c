@@ -42,7 +42,7 @@ static double fp8_error(floatX *out, floatX *x) {
         operand->maximum = &maxima[i];
         measure_maximum(operand->maximum, operand->plain, elements_of(operand));
     }
-    fp8.format = FORMAT_E4M3;
+    for (int direction = 0; direction < COUNT_OF(fp8.format); direction++) fp8.format[direction] = FORMAT_E4M3;
     result.plain = out;
     linear_forward(store_into(&result), &in, &fp8);
     double difference = 0, norm = 1e-300;

@@ -33,7 +33,9 @@ int main(int argc, char **argv) {
     int out = (int)strtol(argv[3], NULL, 10);
     Tensor x = read_operand("x", rows, in), d_y = read_operand("d_y", rows, out);
     Tensor y = new_tensor(rows, out), d_x = new_tensor(rows, in);
-    Linear linear = {.weight = read_operand("weight", out, in), .gradient = new_tensor(out, in), .format = FORMAT_E4M3};
+    Linear linear = {.weight = read_operand("weight", out, in),
+                     .gradient = new_tensor(out, in),
+                     .format = {FORMAT_E4M3, FORMAT_E4M3, FORMAT_E4M3}};
     prepare(&linear.weight, FORM_BY_ROWS);
     linear.weight.ready = FORM_BY_ROWS;  // as it arrives from a gather
 

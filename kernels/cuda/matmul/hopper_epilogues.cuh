@@ -41,28 +41,6 @@ struct Finisher {
     const int warp, lane;
     Maximum of_out, of_gradient;
 
-    // Brings what the epilogue will read into L2, while the tile is still being computed.
-    DEVICE void prefetch(int top, int left) const {
-        const Operand &kept = ending.gate_up;
-        const int width = ending.columns, rows = min(TILE_M, ending.rows - top), column = left + lane % 4 * 64;
-        if (column >= width || (ending.kind != EPILOGUE_ADD && ending.kind != EPILOGUE_D_SWIGLU)) return;
-        const int lines = ending.kind == EPILOGUE_ADD ? 1 : 2;  // of memory, for each row
-        for (int i = warp * 8 + lane / 4; i < lines * rows; i += FINISHING_WARPS * 8) {
-            const size_t line = (size_t)lines * top + i, at = line * width + column;
-            if (ending.kind == EPILOGUE_ADD) {
-                prefetch_line(ending.out + at);
-            } else if (kept.format == FORMAT_FLOATX) {
-                prefetch_line((const bf16 *)kept.data + at);
-            } else if (lane % 2 == 0) {
-                prefetch_line((const uint8_t *)kept.data + at);
-            } else {
-                const int block = kept_block(kept.format);
-                prefetch_line((const char *)kept.scales +
-                              (line * CEIL_DIV(width, block) + column / block) * kept_scale_bytes(kept.format));
-            }
-        }
-    }
-
     DEVICE void store(bf16 *to, Packed values, Maximum &maximum) {
         if constexpr (FORMAT == FORMAT_E4M3) maximum.see(values);
         *(Packed *)to = values;

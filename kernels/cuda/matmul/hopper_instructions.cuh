@@ -67,8 +67,6 @@ DEVICE void copy_box(void *shared, const CUtensorMap *map, int2 corner, Barrier 
 #undef OPERANDS
 }
 
-DEVICE void prefetch_line(const void *global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
-
 // clang-format off
 #define D4(i) "+r"(d[i]), "+r"(d[i + 1]), "+r"(d[i + 2]), "+r"(d[i + 3])
 #define D32(i) D4(i), D4(i + 4), D4(i + 8), D4(i + 12), D4(i + 16), D4(i + 20), D4(i + 24), D4(i + 28)

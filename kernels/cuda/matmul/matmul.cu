@@ -29,6 +29,7 @@ void multiply(floatX *out, Operand a, Operand b, int m, int n, int k, Direction 
     portable_int8_product(out, a, b, m, n, k, accumulate);
 }
 
+// On a plain product in bf16 or FP8, cuBLASLt is as fast or faster: it has tiles of many sizes.
 bool matmul_fused(const Product *product) {
     const Product &p = *product;
     const Epilogue kind = p.result.kind;
@@ -36,8 +37,7 @@ bool matmul_fused(const Product *product) {
     // A cast by columns needs maxima that no tile knows, so that backward op stays a pass of its own.
     if (kind == EPILOGUE_D_SWIGLU && p.result.out->by_columns.data) return false;
     const bool saves_a_pass = kind == EPILOGUE_SWIGLU || kind == EPILOGUE_D_SWIGLU || p.addend.k > 0;
-    const bool wins = knob("OWN", 0) >> p.direction & 1 && p.a.format != FORMAT_INT8 && shape.inputs != IN_E4M3;
-    if (!(saves_a_pass || wins) || shape.is_narrow() || !hopper_takes(p) || knob("UNFUSED", 0)) return false;
+    if (!saves_a_pass || shape.is_narrow() || !hopper_takes(p)) return false;
     OpScope scope(name_of(p.a.format, p.direction, kind), shape.flops(), 0);
     hopper_product(p, usable_sms());
     return true;

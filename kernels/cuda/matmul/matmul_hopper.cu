@@ -90,9 +90,10 @@ DEVICE int2 corner_of(int first, int turn) {
 }
 
 template <bool A_STRIDED, bool B_STRIDED>
-DEVICE void load_operands(Shared &s, Ring &ring, const Operands &operands, const Tiles &tile) {
+DEVICE void load_operands(Shared &s, Ring &ring, const Operands &operands, const Tiles &tile, bool backwards) {
     const int half = blockIdx.x % CLUSTER, column = tile.column_of(half), turns = operands.stages();
-    for (int turn = 0; turn < turns; turn++, ring.next()) {
+    for (int i = 0; i < turns; i++, ring.next()) {
+        const int turn = backwards ? turns - 1 - i : i;
         Stage &stage = s.stages[ring.stage];
         Barrier *loaded = &s.loaded[ring.stage];
         s.used[ring.stage].wait(ring.parity ^ 1);
@@ -248,7 +249,6 @@ static __global__ __cluster_dims__(CLUSTER) __maxnreg__(160) void product_kernel
         if (warp > 8) {
             Finisher<FORMAT> finisher = {job.ending, s.finished, warp - 9, lane, {}, {}};
             for (Tiles tile = {job}; tile.exist(); tile.next()) {
-                finisher.prefetch(tile.top, tile.left);
                 s.tile_stored.wait(tile.parity);
                 finisher.finish(tile.top, tile.left);
                 __syncwarp();
@@ -259,8 +259,9 @@ static __global__ __cluster_dims__(CLUSTER) __maxnreg__(160) void product_kernel
         } else if (lane == 0) {
             Ring ring;
             for (Tiles tile = {job}; tile.exist(); tile.next()) {
-                load_operands<A_STRIDED, B_STRIDED>(s, ring, job.main, tile);
-                load_operands<false, ADDEND_STRIDED>(s, ring, job.addend, tile);
+                // Integers add up alike in any order, so every other tile starts at the end that is still in L2.
+                load_operands<A_STRIDED, B_STRIDED>(s, ring, job.main, tile, FORMAT == FORMAT_INT8 && tile.parity);
+                load_operands<false, ADDEND_STRIDED>(s, ring, job.addend, tile, false);
             }
         }
     }

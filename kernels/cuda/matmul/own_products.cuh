@@ -11,6 +11,3 @@ void hopper_product(const Product &product, int sms);
 
 // multiply() in INT8, with the instructions of sm_80.
 void portable_int8_product(floatX *out, Operand a, Operand b, int m, int n, int k, bool accumulate);
-
-#include <stdlib.h>
-inline int knob(const char *name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
