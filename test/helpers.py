@@ -16,7 +16,7 @@ SHARED_DATA = ROOT.parent / "shared/data"
 # One layer of each kind, and as little else as will do: for tests of everything around the model.
 SMALL = replace(PRESETS["qwen3_5"], layers=2, attention_interval=2, hidden=32, ffn=48, heads=2, kv_heads=1, key_heads=1)
 # The same at widths that --int8 takes. A row is three rotations long, so ranks' shares end in mid-row.
-FOR_INT8 = replace(SMALL, hidden=192, ffn=192, head_size=64, vocabulary=576)
+FOR_INT8 = replace(SMALL, hidden=192, ffn=128, head_size=64, vocabulary=576)
 # 390 tokens. At the tests' usual --tokens 64, an epoch is 7 packs.
 ROWS = random_rows([5, 60, 17, 33, 2, 41, 9, 26, 50, 13, 22, 7, 30, 45, 19, 11], SMALL.vocabulary)
 PACK_TOKENS = 64

@@ -13,7 +13,7 @@ from trainer import count_tokens, execute, random_rows
 
 TRAINING = ("--steps", 2, "--batch", 2, "--lr", 1e-3)
 ONE_PACK = {"rows": ROWS[:4], "tokens": 128}
-FROZEN = "*.embed_tokens.*,*.layers.0.mlp.*,*.o_proj.*"
+FROZEN = "*.embed_tokens.*,*.gate_proj.*,*.up_proj.*"  # a third of those two ends in mid-row
 
 
 @pytest.fixture
