@@ -1,6 +1,5 @@
 """--fp8, which the CPU back end rounds as a GPU does."""
 
-import math
 import shutil
 import statistics
 from dataclasses import replace
@@ -14,7 +13,6 @@ from check_model import Errors, Step
 from fp8_reference import Product, use_fp8
 from helpers import SMALL, assert_tensors_close, build, read_tensors
 from make_tiny_model import PRESETS
-from safetensors.torch import save_file
 from trainer import execute, random_rows
 
 TRAINING = ("--fp8", "--steps", 3, "--batch", 3, "--lr", 1e-3)
@@ -95,21 +93,6 @@ def test_layers_travel_as_one_byte_a_weight(cpu_bf16, tiny_model):
     bench = [cpu_bf16.program, "--model", model, "--bench", "--world", 2, "--steps", 1, "--tokens", 32]
     plain, fp8 = (execute([*bench, *flags]).succeeded().summary["link_bytes_per_step"] for flags in ([], ["--fp8"]))
     assert fp8 / plain == pytest.approx((7 * 1 + 4 * 2) / (7 * 2 + 4 * 2), abs=0.01)
-
-
-def test_zero_rows_zero_matrices_and_an_outlier_stay_finite(cpu_bf16, model_copy):
-    model = model_copy()
-    tensors = read_tensors(model)
-    for name, tensor in tensors.items():
-        if name.endswith(("layers.0.mlp.down_proj.weight", "layers.1.self_attn.o_proj.weight")):
-            tensor.zero_()  # so the gradients below them are all zero too
-        elif name.endswith("embed_tokens.weight"):
-            tensor[: SMALL.vocabulary // 2] = 0
-        elif name.endswith("layers.1.mlp.up_proj.weight"):
-            tensor[0, 0] = 1e4
-    save_file(tensors, model / "model.safetensors")
-    run = cpu_bf16.train("--fp8", "--steps", 2, "--batch", 3, model=model, ranks=2)  # one rank has an empty pack
-    assert all(value is not None and 0 < value < math.inf for value in run.series("loss") + run.series("grad_norm"))
 
 
 @pytest.mark.parametrize(("before", "after"), [("true", "false"), ("false", "true"), ("true", "true")])

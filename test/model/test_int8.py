@@ -151,7 +151,8 @@ def test_a_run_resumes_in_its_own_precision_or_in_the_one_named(cpu_bf16, model,
     assert (exported(resumed) == exported(whole)) == (not named)
 
 
-def test_zero_rows_zero_matrices_and_an_outlier_stay_finite(cpu_bf16, model_copy):
+@pytest.mark.parametrize("precision", ["--int8", "--fp8"])
+def test_zero_rows_zero_matrices_and_an_outlier_stay_finite(cpu_bf16, model_copy, precision):
     model = model_copy(FOR_INT8)
     tensors = read_tensors(model)
     for name, tensor in tensors.items():
@@ -162,7 +163,7 @@ def test_zero_rows_zero_matrices_and_an_outlier_stay_finite(cpu_bf16, model_copy
         elif name.endswith("layers.1.mlp.up_proj.weight"):
             tensor[0, 0] = 1e4
     save_file(tensors, model / "model.safetensors")
-    run = cpu_bf16.train("--int8", "--steps", 2, "--batch", 3, model=model, ranks=2)  # one rank has an empty pack
+    run = cpu_bf16.train(precision, "--steps", 2, "--batch", 3, model=model, ranks=2)  # one rank has an empty pack
     assert all(value is not None and 0 < value < math.inf for value in run.series("loss") + run.series("grad_norm"))
 
 
