@@ -82,10 +82,10 @@ def test_ranks_agree_with_one(cpu, tiny_model, tmp_path, ranks, shard_ranks, tie
     assert_tensors_close(found, expected, 1e-5)
 
 
-@pytest.mark.parametrize("frozen", [[], ["--freeze", FROZEN]], ids=["trained", "partly frozen"])
-def test_the_scales_follow_the_weights_on_every_rank(cpu, tiny_model, frozen):
+@pytest.mark.parametrize("mode", [[], ["--recompute", "light"], ["--freeze", FROZEN]], ids=["auto", "light", "freeze"])
+def test_the_scales_follow_the_weights_on_every_rank(cpu, tiny_model, mode):
     """At this rate the rows' maxima grow severalfold, so stale scales would wrap the bytes around."""
-    inputs, flags = {"val": ROWS[:2]}, ("--int8", "--steps", 2, "--lr", 0.5, "--schedule", "constant", *frozen)
+    inputs, flags = {"val": ROWS[:2]}, ("--int8", "--steps", 2, "--lr", 0.5, "--schedule", "constant", *mode)
     run = cpu.train(*flags, model=tiny_model(FOR_INT8, dtype="F32"), ranks=3, **inputs)
     afresh = cpu.train("--int8", "--eval-only", model=run.out / "model", **inputs)
     assert run.series("val_loss")[-1:] == pytest.approx(afresh.series("val_loss"), rel=1e-7)
@@ -93,9 +93,10 @@ def test_the_scales_follow_the_weights_on_every_rank(cpu, tiny_model, frozen):
 
 @pytest.mark.parametrize("lora", [[], ["--lora-rank", 4]], ids=["full", "lora"])
 def test_the_bits_repeat_whatever_is_recomputed_and_on_any_thread_count(cpu_bf16, model, lora):
+    """With memory to spare, auto also keeps the weights' casts for a whole step."""
     first, *others = (
         cpu_bf16.train("--int8", *TRAINING, *lora, "--recompute", level, model=model, env={"OMP_NUM_THREADS": threads})
-        for level, threads in zip(["none", "none", "light", "light8", "mlp", "full"], "131111", strict=True)
+        for level, threads in zip(["none", "auto", "light", "light8", "mlp", "full"], "131111", strict=True)
     )
     assert "INT8 products, emulated" in first.stdout.splitlines()[0]
     for run in others:
@@ -169,8 +170,8 @@ def test_zero_rows_zero_matrices_and_an_outlier_stay_finite(cpu_bf16, model_copy
 
 def test_a_head_in_several_chunks_has_fp32s_gradients(cpu, tiny_model):
     model = tiny_model(FOR_INT8, model_type="llama", layers=1, attention_interval=1, multimodal=False, prefix="model.")
-    rows = [row | {"labels": row["input_ids"]} for row in random_rows([64] * 56, FOR_INT8.vocabulary)]
-    exact, int8 = (cpu.first_step(*flags, model=model, rows=rows, tokens=64 * 56)[1] for flags in ([], ["--int8"]))
+    rows = [row | {"labels": row["input_ids"]} for row in random_rows([64] * 68, FOR_INT8.vocabulary)]
+    exact, int8 = (cpu.first_step(*flags, model=model, rows=rows, tokens=64 * 68)[1] for flags in ([], ["--int8"]))
     assert max(errors_of(int8, exact)) < 0.15
 
 
