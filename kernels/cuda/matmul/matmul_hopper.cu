@@ -16,7 +16,6 @@
 // STRIDED, which only bf16 can be. Either way a panel covers 64 rows or columns of the result.
 static constexpr int PANEL = 64, LINE_BYTES = 128, PANEL_BYTES = PANEL * LINE_BYTES;
 static constexpr int STAGES = 3, THREADS = (9 + FINISHING_WARPS) * WARP, CLUSTER = 2, STEP_BYTES = 32;
-static constexpr int BAND = 8;  // tiles down that are finished before the next start, so that they share a and b in L2
 
 // That cover 128 rows or columns. Unless they are strided, two panels are one box for the copy engine.
 HOST_DEVICE constexpr int boxes_in_half(bool strided) { return strided ? 2 : 1; }
@@ -58,6 +57,7 @@ static_assert(sizeof(Shared) == SHARED_BYTES);
 
 // The block's tiles, in order.
 struct Tiles {
+    static constexpr int BAND = 8;  // tiles down that are finished before the next start, so they share a and b in L2
     const Job &job;
     int index = blockIdx.x / CLUSTER, parity = 0, top, left;
 
