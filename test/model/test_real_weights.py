@@ -1,5 +1,7 @@
 """SmolLM2-135M-Instruct's pretrained weights, on real chats and on the project's own."""
 
+import json
+
 import check_model
 import peft
 import pytest
@@ -24,8 +26,11 @@ def smollm2():
 
 
 def short_chats(model, name, max_tokens, folder):
-    """The file's conversations that are no longer than that, whole."""
-    file = DEMO_CHATS if name == "own" else shared_file(f"chats/{name}.json")
+    """The file's conversations that are no longer than that, whole. A preference label would drop half of them."""
+    file = DEMO_CHATS
+    if name != "own":
+        rows, file = json.loads(shared_file(f"chats/{name}.json").read_text("utf-8")), folder / "chats.json"
+        file.write_text(json.dumps([{"messages": row["messages"]} for row in rows]))
     return read_shards(tokenize(model, folder / "chats", "--max-tokens", max_tokens, "--overflow", "drop", file))
 
 
