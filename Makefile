@@ -78,7 +78,7 @@ all: program
 program: $(BUILD)/train_qwen
 unit-tests: $(unit_tests)
 kernel-check: $(BUILD)/kernel_check $(BUILD)/libreference.so
-fp8-scalings: ; @echo "Nothing to build: finer FP8 scalings were slower and no better. See Evidence in docs/performance.md."
+fp8-scalings: ; @echo "Nothing to build: finer FP8 scalings were slower and no better. See FP8 in docs/performance.md."
 
 $(BUILD)/train_qwen $(BUILD)/test/report/idle_run $(BUILD)/test/model/fp8_products $(unit_tests): %: %.o $(objects)
 	@echo "  link $@"

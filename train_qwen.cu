@@ -241,8 +241,12 @@ static int unit_of(const Model *model, int parameter) { return model->weights.ta
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Activations. The backward pass needs much of what the forward pass computed, and all of it would not fit: a layer of
-// the 27B makes 1.7 GB. So each layer keeps some, and computes the rest again just before its backward pass. The
-// cheaper a byte is to compute again, the later it is kept. Keep, in activations.h, names the parts.
+// the 27B makes 1.7 GB. So each layer keeps some, and computes the rest again just before its backward pass. It always
+// keeps its input, from which all else follows. The rest of the memory goes to what saves the most time a byte:
+//
+//     KEEP_GATE_UP   the MLP's first product      570 MB, or 300 in 8 bits      saves the layer's largest product
+//     KEEP_MIXER     the mixer's products         350 MB                        saves two smaller ones
+//     KEEP_MIXING    what lies between those      700 MB                        saves a few cheap ops
 //
 // The tables below give each tensor's width and, for each of its forms, the phases in which it is live. The copies by
 // rows and by columns exist only for products in 8 bits: see Tensor. The planner runs these functions with an arena
@@ -340,7 +344,7 @@ static void lay_out_delta_net(Layer *layer, DeltaShape shape, const Sizing *sizi
     activations_add_tensors(&layer->memory, tensors, COUNT_OF(tensors));
 }
 
-// Attention costs more than the delta rule to compute again, so its output is kept from a lower level.
+// Attention costs more than the delta rule to compute again, so its output is kept with the mixer's products.
 static void lay_out_attention(Layer *layer, AttentionShape shape, const Sizing *sizing) {
     const int projected = attention_projected_width(shape), qk = attention_qk_width(shape);
     const int values = attention_out_width(shape);
@@ -501,7 +505,8 @@ static void add_and_norm_forward(const Block *b, Tensor *residual, const Tensor 
     add_norm_forward(&b->s->normed, residual->plain, before->plain, b->s->branch.plain, &norm);
 }
 
-// s->d_residual += what reaches the residual from s->branch, through the norm. Computes s->normed again.
+// The residual reaches the loss by two ways: straight on, and through the block. d_residual holds the first, and this
+// adds the second, from s->branch through the norm. It also computes s->normed again, for the dW that follows.
 static void norm_backward(const Block *b, const Tensor *residual, Role role) {
     Norm norm = norm_with(b->config, b->vector[role]);
     add_norm_backward(&b->s->d_residual, &b->s->normed, b->s->branch.plain, residual->plain, &norm, true);
@@ -633,8 +638,14 @@ static void delta_net_forward(const Block *b) {
     linear_forward(store_into(&b->s->branch), &a->gated, &b->linear[OUT]);
 }
 
-// The delta rule's backward op walks each example from its end, and carries the gradient of S as the forward op
-// carried S.
+// The delta rule's backward op walks each example from its end, and carries d_S as the forward op carried S. With
+// u = beta (v - S^T k), the value that a row writes, each row undoes its three lines in reverse:
+//
+//     d_S += q d_mixed^T / sqrt(D)                 d_q = S d_mixed / sqrt(D)
+//     d_u  = d_S^T k                               d_v = beta d_u, and d_k and d_beta likewise from d_u, d_S and S
+//     d_S  = exp(g) (d_S - beta k d_u^T)
+//
+// That needs S at every row, which would be 26 GB a layer. So the forward op saves it at every 64th, in `states`.
 static void delta_net_backward(const Block *b) {
     Activations *a = b->a;
     Common *s = b->s;
@@ -664,6 +675,10 @@ static void delta_net_backward(const Block *b) {
 //
 // No rank holds a layer's weights whole. They are gathered from all ranks while the layer before computes, and the
 // layer's gradient is summed over the ranks while the layer after it does. `next_unit` is the one to ask for meanwhile.
+// In the backward pass, with time running to the right:
+//
+//     compute    | layer 9              | layer 8              | layer 7              |
+//     the link   | sum d10 | gather 8   | sum d9  | gather 7   | sum d8  | gather 6   |
 
 static Block block_of(Model *model, Layer *layer, const Unit *unit, Pass pass) {
     Block b;
@@ -745,6 +760,9 @@ static void layer_backward(const Block *b, int next_unit) {
 //
 //     logits = norm(residual) W_head^T         (rows, V), for the rows that have a target only
 //     log_p  = log softmax(logits)[target]     (rows)
+//
+// The gradient of -log_p with respect to the logits is softmax(logits), less 1 at the target: every token is pushed
+// down by its probability, and the right one up.
 //
 // A pack's logits would take 4 GB, so they exist one chunk at a time. The gradient of a chunk's logits overwrites them,
 // and is used up before the next chunk. That is why the backward function computes log_p as well.
@@ -838,7 +856,7 @@ static void upload_pack(Model *model) {
     device_upload(pack->head_targets, host->head_targets, host->head_rows * sizeof(int));
 }
 
-// From the host's pack up to the head.
+// From the host's pack up to the head. The lookup copies each token's row of the embedding into the first residual.
 static void layers_forward(Model *model, Pass pass) {
     Weights *weights = &model->weights;
     const int n_layers = model->config.n_layers;

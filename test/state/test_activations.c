@@ -3,7 +3,7 @@
 #include "lib/state/activations.h"
 #include "test/check.h"
 
-enum { ROWS = 128, WIDTH = 16, BYTES = ROWS * WIDTH * sizeof(floatX) };
+enum { ROWS = 128, WIDTH = 16, BYTES = sizeof(floatX) * ROWS * WIDTH };
 
 typedef struct {
     ActivationTable common, layer;
