@@ -34,7 +34,7 @@ tidy_cuda() {
     checks+=',-bugprone-throwing-static-initialization,-cert-err58-cpp' # how kernel_check's cases register
     checks+=',-cert-dcl50-cpp'                                         # functions like printf
     sources '*.cu' | grep -v '^./train_qwen.cu' | tidy "$checks" -x cuda -std=c++17 --cuda-host-only \
-        --cuda-path="$cuda" -Wno-unknown-cuda-version -Wno-deprecated-declarations
+        --cuda-path="$cuda" -Wno-unknown-cuda-version -Wno-deprecated-declarations -Wno-unknown-attributes # __maxnreg__
 }
 
 lint() {
