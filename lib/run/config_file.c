@@ -93,6 +93,10 @@ static bool is_left_behind(const char *name, bool only_evaluates) {
             (strncmp(name, "lora-", 5) == 0 || is_in(" out keep-best patience freeze no-merge ", name)));
 }
 
+static bool is_on(const Flag *flags, int n_flags, const char *name) {
+    return *(const bool *)flag_find(flags, n_flags, name)->value;
+}
+
 void config_file_apply(Flag *flags, int n_flags, const char *path) {
     Reading reading = {path, NULL};
     Failure failure;
@@ -102,9 +106,9 @@ void config_file_apply(Flag *flags, int n_flags, const char *path) {
     const Json *of_run = json_find(reading.root, "program") ? json_get(reading.root, "options") : NULL;
     const Json *members = of_run ? json_object(of_run) : reading.root;
     bool *is_in_file = allocate(n_flags, sizeof *is_in_file);
-    const bool only_evaluates =
-        *(const bool *)flag_find(flags, n_flags, "eval-only")->value && !json_bool_or(of_run, "eval-only", false);
+    const bool only_evaluates = is_on(flags, n_flags, "eval-only") && !json_bool_or(of_run, "eval-only", false);
     const bool has_own_length = flag_given(flags, n_flags, "epochs");  // which the file's "steps" would override
+    const bool has_own_precision = is_on(flags, n_flags, "int8") || is_on(flags, n_flags, "fp8");
     for (const Json *member = members->items; member < members->items + members->count; member++) {
         char *name = flag_name(member);
         const Flag *flag = flag_find(flags, n_flags, name);
@@ -115,7 +119,8 @@ void config_file_apply(Flag *flags, int n_flags, const char *path) {
         if (is_in_file[flag - flags]) json_fail(member, "--%s is in this file twice.", name);
         is_in_file[flag - flags] = true;
         if (!of_run && strcmp(name, "config") == 0) json_fail(member, "one such file cannot name another.");
-        bool is_overridden = flag->given || (has_own_length && strcmp(name, "steps") == 0);
+        bool is_overridden = flag->given || (has_own_length && strcmp(name, "steps") == 0) ||
+                             (has_own_precision && is_in(" int8 fp8 ", name));
         if (!is_overridden && !(of_run && is_left_behind(name, only_evaluates))) {
             take_member(&flags[flag - flags], member, of_run);
         }

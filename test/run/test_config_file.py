@@ -22,6 +22,7 @@ def test_the_command_line_wins(flags_from):
     assert flags_from(text).succeeded().summary == of_file
     changed = flags_from(text, "--lr", 3, "--fp8=false", "--freeze", "c", "--epochs", 2).succeeded().summary
     assert changed == {"lr": 3, "fp8": False, "seed": 7, "freeze": "c", "warmup": "5%", "epochs": 2}
+    assert flags_from('{"fp8": true}', "--int8").succeeded().summary == {"int8": True}
 
 
 def test_a_file_may_be_as_people_type_and_save_it(flags_from):
