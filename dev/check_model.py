@@ -75,21 +75,23 @@ class Comparison:
         assert self.theirs
         return {name: error / max(self.theirs.gradients[name], 1e-30) for name, error in self.ours.gradients.items()}
 
-    def yardstick(self, name: str) -> float:
-        """transformers' error. In a pretrained model a few channels carry a norm's whole gradient, so that error is one
-        draw of noise, and may be tiny by luck. A norm's is therefore at least the median of that norm in all layers."""
+    def pooled_error(self, name: str) -> float:
+        """transformers' error, but for a norm at least its median for that norm in all layers. In a pretrained model a
+        few channels carry a norm's whole gradient, so one layer's error is a draw of noise, and may be tiny by luck."""
         assert self.theirs
         errors, kind = self.theirs.gradients, re.sub(r"\d+", "", name)
         alike = [error for other, error in errors.items() if re.sub(r"\d+", "", other) == kind]
         return max(errors[name], statistics.median(alike)) if name.endswith("norm.weight") else errors[name]
 
-    def failures(self) -> list[str]:
+    def failures(self, pools_norms: bool = False) -> list[str]:
         if self.theirs is None:
             loss_limit = FP32_LOSS_LIMIT
             limits = dict.fromkeys(self.ours.gradients, FP32_GRADIENT_LIMIT)
         else:
             loss_limit = max(BF16_WORST_RATIO * self.theirs.loss, BF16_FLOOR)
-            limits = {name: max(BF16_WORST_RATIO * self.yardstick(name), BF16_FLOOR) for name in self.ours.gradients}
+            theirs = self.theirs.gradients
+            errors = {name: self.pooled_error(name) for name in theirs} if pools_norms else theirs
+            limits = {name: max(BF16_WORST_RATIO * error, BF16_FLOOR) for name, error in errors.items()}
         checks = [("loss", self.ours.loss, loss_limit)]
         checks += [(name, error, limits[name]) for name, error in self.ours.gradients.items()]
         if self.theirs:

@@ -195,7 +195,8 @@ def require_transformers_gradients(part: Part, model: Path, rows: Sequence[train
     with TRANSFORMERS_LOCK:
         comparison = check_model.compare(step, model, rows, reference.default_device())
     part.log(comparison.table())
-    require(not comparison.failures(), "\n".join([*comparison.failures(), comparison.summary()]))
+    failures = comparison.failures(pools_norms=model == part.options.checkpoint)
+    require(not failures, "\n".join([*failures, comparison.summary()]))
     return comparison.summary()
 
 
