@@ -9,6 +9,7 @@ heads hardly decay, so that a wrong index or a leak between examples shows.
 import argparse
 import json
 import math
+import re
 import struct
 import zlib
 from dataclasses import dataclass, replace
@@ -40,6 +41,14 @@ class ModelSpec:
     kv_heads: int = 2
     head_size: int = 256
     key_heads: int = 2  # of the delta rule; each has three value heads
+    experts: int = 0  # in a layer. With any, the config's model_type ends in _moe
+    chosen_experts: int = 2
+    expert_ffn: int = 40
+    shared_ffn: int = 56  # of qwen3_5's shared expert
+    split_experts: bool = False  # a tensor for each expert's matrix, with the same values as when they are fused
+    norm_topk_prob: bool = True  # these three are qwen3's
+    decoder_sparse_step: int = 1
+    mlp_only_layers: tuple[int, ...] = ()
     vocabulary: int = 520
     tied: bool = False
     store_tied_head: bool = False  # write lm_head.weight although it is tied
@@ -56,12 +65,18 @@ class ModelSpec:
     def is_attention(self, layer: int) -> bool:
         return (layer + 1) % self.attention_interval == 0
 
+    def has_experts(self, layer: int) -> bool:
+        return self.experts > 0 and (layer + 1) % self.decoder_sparse_step == 0 and layer not in self.mlp_only_layers
+
 
 TEXT_ONLY = ModelSpec(multimodal=False, prefix="model.")
+QWEN3 = replace(TEXT_ONLY, model_type="qwen3", layers=3, attention_interval=1, head_size=128)
 PRESETS = {
     "qwen3_5": ModelSpec(),
     "qwen3_5_text": TEXT_ONLY,
-    "qwen3": replace(TEXT_ONLY, model_type="qwen3", layers=3, attention_interval=1, head_size=128),
+    "qwen3_5_moe": ModelSpec(experts=6),
+    "qwen3": QWEN3,
+    "qwen3_moe": replace(QWEN3, experts=6, split_experts=True, mlp_only_layers=(1,)),
     "llama": replace(TEXT_ONLY, model_type="llama", layers=2, attention_interval=1, hidden=384, heads=6, head_size=64),
     # Wide enough to learn text, and for FP8's sums to average out as in a real model.
     "medium": replace(TEXT_ONLY, layers=8, hidden=512, ffn=1536),
@@ -70,7 +85,7 @@ PRESETS = {
 }
 
 
-def text_config(spec: ModelSpec) -> dict[str, Any]:
+def dense_config(spec: ModelSpec) -> dict[str, Any]:
     config: dict[str, Any] = {
         "model_type": spec.model_type,
         "attention_bias": False,
@@ -120,14 +135,40 @@ def text_config(spec: ModelSpec) -> dict[str, Any]:
     }
 
 
+def text_config(spec: ModelSpec) -> dict[str, Any]:
+    config = dense_config(spec)
+    if not spec.experts:
+        return config
+    config |= {
+        "moe_intermediate_size": spec.expert_ffn,
+        "num_experts": spec.experts,
+        "num_experts_per_tok": spec.chosen_experts,
+        "router_aux_loss_coef": 0.001,
+    }
+    if spec.model_type == "qwen3":
+        return config | {
+            "architectures": ["Qwen3MoeForCausalLM"],
+            "model_type": "qwen3_moe",
+            "decoder_sparse_step": spec.decoder_sparse_step,
+            "mlp_only_layers": list(spec.mlp_only_layers),
+            "norm_topk_prob": spec.norm_topk_prob,
+        }
+    del config["intermediate_size"]
+    return config | {
+        "architectures": ["Qwen3_5MoeForCausalLM"],
+        "model_type": "qwen3_5_moe_text",
+        "shared_expert_intermediate_size": spec.shared_ffn,
+    }
+
+
 def model_config(spec: ModelSpec) -> dict[str, Any]:
     text = text_config(spec)
     if not spec.multimodal:
         return text
-    del text["architectures"]
+    model_type = text["model_type"].removesuffix("_text")
     return {
-        "architectures": ["Qwen3_5ForConditionalGeneration"],
-        "model_type": "qwen3_5",
+        "architectures": [text.pop("architectures")[0].replace("CausalLM", "ConditionalGeneration")],
+        "model_type": model_type,
         # It comes first, so that a reader which takes the first key of a name gets the wrong one.
         "vision_config": {
             "depth": 1,
@@ -135,7 +176,7 @@ def model_config(spec: ModelSpec) -> dict[str, Any]:
             "hidden_size": VISION_WIDTH,
             "in_channels": 3,
             "intermediate_size": 2 * VISION_WIDTH,
-            "model_type": "qwen3_5",
+            "model_type": model_type,
             "num_heads": 2,
             "num_position_embeddings": 16,
             "out_hidden_size": spec.hidden,
@@ -182,14 +223,28 @@ def delta_shapes(spec: ModelSpec) -> Shapes:
     return prefixed("linear_attn.", shapes)
 
 
-def layer_shapes(spec: ModelSpec, is_attention: bool) -> Shapes:
-    return (attention_shapes(spec) if is_attention else delta_shapes(spec)) | {
-        "input_layernorm.weight": (spec.hidden,),
-        "post_attention_layernorm.weight": (spec.hidden,),
-        "mlp.gate_proj.weight": (spec.ffn, spec.hidden),
-        "mlp.up_proj.weight": (spec.ffn, spec.hidden),
-        "mlp.down_proj.weight": (spec.hidden, spec.ffn),
-    }
+def mlp_shapes(hidden: int, ffn: int) -> Shapes:
+    return {"gate_proj.weight": (ffn, hidden), "up_proj.weight": (ffn, hidden), "down_proj.weight": (hidden, ffn)}
+
+
+def mixture_shapes(spec: ModelSpec) -> Shapes:
+    shapes: Shapes = {"gate.weight": (spec.experts, spec.hidden)}
+    if spec.split_experts:
+        for expert in range(spec.experts):
+            shapes |= prefixed(f"experts.{expert}.", mlp_shapes(spec.hidden, spec.expert_ffn))
+    else:
+        shapes["experts.gate_up_proj"] = (spec.experts, 2 * spec.expert_ffn, spec.hidden)
+        shapes["experts.down_proj"] = (spec.experts, spec.hidden, spec.expert_ffn)
+    if spec.model_type == "qwen3_5":
+        shapes |= prefixed("shared_expert.", mlp_shapes(spec.hidden, spec.shared_ffn))
+        shapes["shared_expert_gate.weight"] = (1, spec.hidden)
+    return shapes
+
+
+def layer_shapes(spec: ModelSpec, is_attention: bool, has_experts: bool) -> Shapes:
+    mixer = attention_shapes(spec) if is_attention else delta_shapes(spec)
+    norms: Shapes = {"input_layernorm.weight": (spec.hidden,), "post_attention_layernorm.weight": (spec.hidden,)}
+    return mixer | norms | prefixed("mlp.", mixture_shapes(spec) if has_experts else mlp_shapes(spec.hidden, spec.ffn))
 
 
 def untrained_shapes(spec: ModelSpec) -> Shapes:
@@ -212,13 +267,15 @@ def untrained_shapes(spec: ModelSpec) -> Shapes:
         shapes |= {f"model.visual.{name}.weight": shape, f"model.visual.{name}.bias": shape[:1]}
     for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
         shapes[f"mtp.{name}.weight"] = (spec.hidden,)
-    return shapes | prefixed("mtp.layers.0.", layer_shapes(spec, is_attention=True))
+    block = layer_shapes(replace(spec, split_experts=True), is_attention=True, has_experts=spec.experts > 0)
+    return shapes | prefixed("mtp.layers.0.", block)
 
 
 def tensor_shapes(spec: ModelSpec) -> Shapes:
     shapes: Shapes = {f"{spec.prefix}embed_tokens.weight": (spec.vocabulary, spec.hidden)}
     for layer in range(spec.layers):
-        shapes |= prefixed(f"{spec.prefix}layers.{layer}.", layer_shapes(spec, spec.is_attention(layer)))
+        of_layer = layer_shapes(spec, spec.is_attention(layer), spec.has_experts(layer))
+        shapes |= prefixed(f"{spec.prefix}layers.{layer}.", of_layer)
     shapes[f"{spec.prefix}norm.weight"] = (spec.hidden,)
     if not spec.tied or spec.store_tied_head:
         shapes["lm_head.weight"] = (spec.vocabulary, spec.hidden)
@@ -233,6 +290,10 @@ def draw_values(spec: ModelSpec, name: str, shape: tuple[int, ...]) -> NDArray[n
     """Up to MAX_DRAWS values, which depend on the seed and the name without its prefix."""
     if spec.tied and name == "lm_head.weight":
         name = "embed_tokens.weight"
+    if fused := re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name):
+        kinds = fused[2].split("_")
+        names = [f"{fused[1]}.{expert}.{kind}_proj.weight" for expert in range(shape[0]) for kind in kinds]
+        return np.concatenate([draw_values(spec, part, (shape[1] // len(kinds), shape[2])) for part in names])
     generator = np.random.default_rng([spec.seed, zlib.crc32(name.removeprefix(spec.prefix).encode())])
     values = generator.standard_normal(min(math.prod(shape), MAX_DRAWS), dtype=np.float32)
     if name.endswith("A_log"):  # from heads that remember 1,000 tokens to heads that forget at once

@@ -8,30 +8,32 @@
 #define MAX_CHANNELS 8192
 #define MAX_HEADS 256
 #define MAX_HEAD_SIZE 512
+#define MAX_EXPERTS_IN_CONFIG 1024
+#define MAX_FFN (1 << 20)
 
 typedef struct {
     const char *name, *text_only_name;
     bool is_hybrid;  // 1 + w norms, gated attention and Gated DeltaNet layers
-    bool has_qk_norms;
+    bool has_qk_norms, has_experts;
     int default_head_size;  // 0: channels / heads
 } Family;
 
 static const Family families[] = {
-    {"qwen3_5", "qwen3_5_text", true, true, 256},
-    {"qwen3", "qwen3", false, true, 128},
-    {"llama", "llama", false, false, 0},
+    {"qwen3_5", "qwen3_5_text", .is_hybrid = true, .has_qk_norms = true, .default_head_size = 256},
+    {"qwen3_5_moe", "qwen3_5_moe_text", .is_hybrid = true, .has_qk_norms = true, .has_experts = true,
+     .default_head_size = 256},
+    {"qwen3", "qwen3", .has_qk_norms = true, .default_head_size = 128},
+    {"qwen3_moe", "qwen3_moe", .has_qk_norms = true, .has_experts = true},
+    {"llama", "llama", .has_qk_norms = false},
 };
 
-static const Family *read_family(const Json *root, const Json *text) {
+static const Family *read_family(const Json *root) {
     const Json *type = json_get(root, "model_type");
     const char *name = json_string(type);
-    if (strstr(name, "moe") || json_int_or(text, "num_experts", 0, INT32_MAX, 0) > 0) {
-        json_fail(type, "%s is a mixture of experts, and train_qwen trains dense models only.", name);
-    }
     for (int i = 0; i < COUNT_OF(families); i++) {
         if (strcmp(name, families[i].name) == 0 || strcmp(name, families[i].text_only_name) == 0) return &families[i];
     }
-    json_fail(type, "expected qwen3_5 (Qwen3.5, 3.6 and 3.8), qwen3 or llama, found %s.", name);
+    json_fail(type, "expected qwen3_5 (Qwen3.5, 3.6 and 3.8), qwen3_5_moe, qwen3, qwen3_moe or llama, found %s.", name);
 }
 
 static void refuse_if_true(const Json *text, const char *key, const char *feature) {
@@ -137,16 +139,42 @@ static void read_delta(Config *config, const Json *text) {
     json_int_or(text, "linear_conv_kernel_dim", CONVOLUTION_WIDTH, CONVOLUTION_WIDTH, CONVOLUTION_WIDTH);
 }
 
+// qwen3_moe may leave some layers dense. qwen3_5_moe has the same keys, and transformers ignores them there.
+static void read_expert_layers(Config *config, const Json *text, const Family *family) {
+    const int step = family->is_hybrid ? 1 : (int)json_int_or(text, "decoder_sparse_step", 1, INT32_MAX, 1);
+    for (int l = 0; l < config->n_layers; l++) config->has_experts[l] = (l + 1) % step == 0;
+    const Json *dense = family->is_hybrid ? NULL : json_find(text, "mlp_only_layers");
+    for (int i = 0; dense && i < json_array(dense)->count; i++) {
+        config->has_experts[json_int(&dense->items[i], 0, config->n_layers - 1)] = false;
+    }
+}
+
+static void read_experts(Config *config, const Json *text, const Family *family) {
+    const char *count_key = json_find(text, "num_local_experts") ? "num_local_experts" : "num_experts";
+    if (!family->has_experts) {
+        if (json_int_or(text, count_key, 0, INT32_MAX, 0) == 0) return;
+        json_fail(json_get(text, count_key), "a %s model has no experts.", family->name);
+    }
+    read_expert_layers(config, text, family);
+    if (!memchr(config->has_experts, true, config->n_layers)) return;
+    ExpertConfig *experts = &config->experts;
+    experts->count = read_size(text, count_key, MAX_EXPERTS_IN_CONFIG, 1);
+    json_int_or(text, "num_experts", experts->count, experts->count, 0);  // if both keys are there, they agree
+    experts->chosen = read_size(text, "num_experts_per_tok", experts->count, 1);
+    experts->ffn = read_size(text, "moe_intermediate_size", MAX_FFN, 8);
+    if (family->is_hybrid) experts->shared_ffn = read_size(text, "shared_expert_intermediate_size", MAX_FFN, 8);
+    experts->normalizes = family->is_hybrid || json_bool_or(text, "norm_topk_prob", false);
+}
+
 Config config_from_json(const Json *root) {
     const Json *text = json_find(json_object(root), "text_config");
     text = text ? json_object(text) : root;
-    const Family *family = read_family(root, text);
+    const Family *family = read_family(root);
     refuse_what_needs_more(root, text);
 
     Config config = {.model_type = family->name, .has_qk_norms = family->has_qk_norms};
     config.vocabulary = read_size(text, "vocab_size", 1 << 24, 1);
     config.channels = read_size(text, "hidden_size", MAX_CHANNELS, 8);
-    config.ffn = read_size(text, "intermediate_size", 1 << 20, 8);
     config.n_layers = read_size(text, "num_hidden_layers", MAX_LAYERS, 1);
     config.tied = json_bool_or(root, "tie_word_embeddings", json_bool_or(text, "tie_word_embeddings", false));
     config.pad_token = (int)json_int_or(text, "pad_token_id", -config.vocabulary, config.vocabulary - 1, -1);
@@ -157,6 +185,9 @@ Config config_from_json(const Json *root) {
     read_attention(&config, text, family);
     read_rope(&config, text, family);
     if (memchr(config.is_attention, false, config.n_layers)) read_delta(&config, text);
+    read_experts(&config, text, family);
+    if (memchr(config.has_experts, false, config.n_layers))
+        config.ffn = read_size(text, "intermediate_size", MAX_FFN, 8);
     return config;
 }
 
@@ -164,6 +195,7 @@ Config config_read(const char *model_folder) {
     char *path = format_text("%s/config.json", model_folder);
     Json *root = json_read_file(path);
     Config config = config_from_json(root);
+    if (config.experts.count > 0) fail_input("%s: train_qwen cannot train a mixture of experts yet.", path);
     json_free(root);
     free(path);
     return config;
@@ -196,6 +228,8 @@ void config_check_format(const Config *config, Format format) {
         int size;
     } sizes[] = {{"hidden_size", config->channels},
                  {"intermediate_size", config->ffn},
+                 {"moe_intermediate_size", config->experts.ffn},
+                 {"shared_expert_intermediate_size", config->experts.shared_ffn},
                  {"head_dim", config->attention.head_size},
                  {"linear_key_head_dim", config->delta.head_size}};
     for (int i = 0; i < COUNT_OF(sizes); i++) {
@@ -203,7 +237,8 @@ void config_check_format(const Config *config, Format format) {
         fail_input("%s needs widths that are multiples of %d, and config.json's %s is %d.", flag, multiple,
                    sizes[i].key, sizes[i].size);
     }
-    const int widest = MAX(config->ffn, MAX(delta_value_width(config->delta), attention_out_width(config->attention)));
+    const int ffn = MAX(config->ffn, MAX(config->experts.ffn, config->experts.shared_ffn));
+    const int widest = MAX(ffn, MAX(delta_value_width(config->delta), attention_out_width(config->attention)));
     if (format == FORMAT_INT8 && widest > INT8_WIDEST_ROW) {
         fail_input("--int8 takes matrices with up to %d columns, and this model has one with %d.", INT8_WIDEST_ROW,
                    widest);

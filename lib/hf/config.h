@@ -8,17 +8,28 @@ BEGIN_C_LINKAGE
 
 #define MAX_LAYERS 256
 
+// A mixture of experts, in place of a layer's MLP.
 typedef struct {
-    const char *model_type;  // "qwen3_5", "qwen3" or "llama"
-    int vocabulary, channels, ffn, n_layers;
+    int count, chosen;  // E in a layer, and the k of them that a token goes to
+    int ffn;            // the width of each
+    int shared_ffn;     // that of the expert which every token goes to, or 0
+    bool normalizes;    // the chosen experts' weights are divided by their sum
+} ExpertConfig;
+
+typedef struct {
+    const char *model_type;  // of the family: never the one that ends in _text
+    int vocabulary, channels, n_layers;
+    int ffn;                        // of a dense MLP; 0 if no layer has one
     bool is_attention[MAX_LAYERS];  // else Gated DeltaNet
+    bool has_experts[MAX_LAYERS];   // else a dense MLP
     bool tied;                      // the head is the embedding
     int pad_token;                  // or -1. As in transformers, looking it up gives the embedding no gradient
     bool has_qk_norms;
     float norm_offset, norm_eps;  // a norm's scale is norm_offset + weight
     double rope_theta;
     AttentionShape attention;
-    DeltaShape delta;  // zeros if no layer has it
+    DeltaShape delta;      // zeros if no layer has it
+    ExpertConfig experts;  // likewise
 } Config;
 
 Config config_read(const char *model_folder);

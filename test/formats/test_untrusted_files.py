@@ -79,8 +79,8 @@ def test_what_cannot_be_trained_is_called_by_its_name(checked, model_copy):
     checked.refuses(["F8_E4M3", "quantised"], model=model)
     (model / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
     checked.refuses(["Git LFS pointer", "git lfs pull"], model=model)
-    edit_json(model / "config.json", lambda config: config.update(model_type="qwen3_5_moe"))
-    checked.refuses(["mixture of experts"], model=model)
+    edit_json(model / "config.json", lambda config: config.update(model_type="mixtral"))
+    checked.refuses(["mixtral"], model=model)
 
 
 MANIFESTS = {
