@@ -1,5 +1,14 @@
 #include "kernels/product.h"
 
+static void multiply_for(const Product *p, Operand a, Operand b, int k, bool accumulate) {
+    floatX *out = p->result.product->plain;
+    if (p->experts.count > 0) {
+        multiply_grouped(out, a, b, p->m, p->n, k, p->direction, accumulate, p->experts);
+    } else {
+        multiply(out, a, b, p->m, p->n, k, p->direction, accumulate);
+    }
+}
+
 // The addend is written first, and the large product adds to it as it stores: that saves a pass over the result.
 void matmul(const Product *product) {
     if (matmul_fused(product)) return;
@@ -7,14 +16,18 @@ void matmul(const Product *product) {
     const Result *result = &p->result;
     floatX *out = result->product->plain;
     bool adds = result->kind == EPILOGUE_ADD;
-    if (p->addend.k > 0) {
-        multiply(out, plain_operand(p->addend.a), plain_operand(p->addend.b), p->m, p->n, p->addend.k, p->direction,
-                 adds);
-    }
-    multiply(out, p->a, p->b, p->m, p->n, p->k, p->direction, adds || p->addend.k > 0);
+    if (p->addend.k > 0) multiply_for(p, plain_operand(p->addend.a), plain_operand(p->addend.b), p->addend.k, adds);
+    multiply_for(p, p->a, p->b, p->k, adds || p->addend.k > 0);
     result->product->ready = FORM_PLAIN;
-    if (result->kind == EPILOGUE_SWIGLU) swiglu_forward(result->out, result->product);
-    if (result->kind == EPILOGUE_D_SWIGLU) swiglu_backward(result->out, result->product, out, result->in);
+    if (result->weights.values && result->kind == EPILOGUE_SWIGLU) {
+        weighted_swiglu_forward(result->out, result->product, result->weights.values);
+    } else if (result->weights.values) {
+        weighted_swiglu_backward(result->out, result->product, result->weights, out, result->in);
+    } else if (result->kind == EPILOGUE_SWIGLU) {
+        swiglu_forward(result->out, result->product);
+    } else if (result->kind == EPILOGUE_D_SWIGLU) {
+        swiglu_backward(result->out, result->product, out, result->in);
+    }
 }
 
 static void cast_to_e4m3(const Tensor *x, unsigned forms) {

@@ -1,7 +1,7 @@
 // A matrix product, with what is done to its result. Only linear.c builds one; the model's blocks name a Result.
 #pragma once
 
-#include "kernels/kernels.h"
+#include "kernels/experts.h"
 
 BEGIN_C_LINKAGE
 
@@ -17,10 +17,11 @@ typedef struct {
     Tensor *product;  // its plain form receives the product, rounded to floatX
     Tensor *out;
     const Tensor *in;
+    RowWeights weights;  // for SwiGLU in either direction: see weighted_swiglu_forward()
 } Result;
 
 static inline Result result_of(Epilogue kind, Tensor *product, Tensor *out, const Tensor *in) {
-    Result made = {kind, product, out, in};
+    Result made = {kind, product, out, in, {NULL, NULL}};
     return made;
 }
 
@@ -37,19 +38,27 @@ static inline Result d_swiglu_into(Tensor *d_gate_up, Tensor *hidden_again, cons
     return result_of(EPILOGUE_D_SWIGLU, hidden_again, d_gate_up, gate_up);
 }
 
+// Either of those two, with a weight on each row of SwiGLU's output. Only the backward one writes `d_weights`.
+static inline Result weighted(Result swiglu, const float *weights, float *d_weights) {
+    swiglu.weights.values = weights, swiglu.weights.gradient = d_weights;
+    return swiglu;
+}
+
 // A second, narrow product in floatX, with the first one's m, n and direction: LoRA's term. There is none if k is 0.
 typedef struct {
     floatX *a, *b;
     int k;
 } Addend;
 
-// result = epilogue(a b + addend). multiply() describes the operands.
+// result = epilogue(a b + addend). multiply() describes the operands. With experts multiply_grouped() does, and the
+// addend is grouped too.
 typedef struct {
     Operand a, b;
     int m, n, k;
     Direction direction;
     Addend addend;
     Result result;
+    Experts experts;
 } Product;
 
 void matmul(const Product *product);

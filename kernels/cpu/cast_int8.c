@@ -1,5 +1,6 @@
 // Rotations and casts to INT8.
 #include "kernels/cpu/common.h"
+#include "kernels/experts.h"
 
 // Multiplies each ROTATION values by H: six rounds of sums and differences.
 static void rotate(float *x, size_t n) {
@@ -118,6 +119,21 @@ void cast_int8(const Tensor *x, unsigned forms) {
     if (!made) READS(x->plain, elements_of(x));
     store_int8_copies(x, made ? made : x->plain, forms);
     free(made);
+}
+
+void cast_experts_by_columns(Tensor *weight, int count) {
+    CPU_OP("cast_experts_by_columns");
+    for (size_t e = 0; e < (size_t)count; e++) {
+        Tensor one = *weight;
+        one.rows /= count;
+        one.by_rows.data = (int8_t *)one.by_rows.data + e * elements_of(&one);
+        one.by_columns.data = (int8_t *)one.by_columns.data + e * elements_of(&one);
+        one.by_rows.scales += e * one.rows, one.by_columns.scales += e * one.columns;
+        floatX *values = turned_back(&one);
+        store_int8_copies(&one, values, FORM_BY_COLUMNS);
+        free(values);
+    }
+    weight->ready |= FORM_BY_COLUMNS;
 }
 
 void largest_of_pieces(float *out, const float *pieces, int n_pieces, size_t n, Stream stream) {

@@ -123,3 +123,35 @@ void multiply(floatX *out, Operand a, Operand b, int m, int n, int k, Direction 
     READS(b.scales, 1);
     product(out, *a.scales * *b.scales, a, false, b, true, m, n, k, accumulate);
 }
+
+// x from its row `first` on, where a row has `width` elements and, in INT8, a scale.
+static Operand from_row(Operand x, size_t first, int width) {
+    if (x.format == FORMAT_FLOATX) return plain_operand((floatX *)x.data + first * width);
+    return operand_in(x.format, (int8_t *)x.data + first * width, x.scales + first);
+}
+
+void multiply_grouped(floatX *out, Operand a, Operand b, int m, int n, int k, Direction direction, bool accumulate,
+                      Experts experts) {
+    const double rows_of_all = experts.first_row[experts.count];
+    CPU_OP_ON(STREAM_COMPUTE, "experts_matmul", 2 * rows_of_all * n * (direction == PRODUCT_D_WEIGHT ? m : k));
+    if (a.format != FORMAT_FLOATX && (a.format != FORMAT_INT8 || direction == PRODUCT_D_WEIGHT)) {
+        fail_run("the experts have no such product in 8 bits. This is a bug in train_qwen.");
+    }
+    READS(experts.first_row, experts.count + 1);
+    for (size_t e = 0; e < (size_t)experts.count; e++) {
+        const size_t first = experts.first_row[e];
+        const int rows = experts.first_row[e + 1] - experts.first_row[e];
+        if (direction == PRODUCT_D_WEIGHT) {
+            floatX *matrix = out + e * m * n;
+            WRITES(matrix, (size_t)m * n);
+            if (rows == 0 && !accumulate) memset(matrix, 0, (size_t)m * n * sizeof *matrix);
+            if (rows > 0)
+                product(matrix, 1, from_row(a, first, m), true, from_row(b, first, n), false, m, n, rows, accumulate);
+        } else if (rows > 0 && a.format == FORMAT_INT8) {
+            int8_product(out + first * n, from_row(a, first, k), from_row(b, e * n, k), rows, n, k, accumulate);
+        } else if (rows > 0) {
+            product(out + first * n, 1, from_row(a, first, k), false, from_row(b, e * n, k),
+                    direction == PRODUCT_FORWARD, rows, n, k, accumulate);
+        }
+    }
+}

@@ -1,4 +1,5 @@
 #include "kernels/cpu/common.h"
+#include "kernels/experts.h"
 
 // A `half` is the gate or the up of one row: 2 t and 2 t + 1.
 static size_t scale_index(Operand kept, size_t half, int column, int width) {
@@ -39,8 +40,8 @@ static void load_half(float *out, const Tensor *gate_up, size_t half, int width)
     }
 }
 
-void swiglu_forward(Tensor *hidden, Tensor *gate_up) {
-    CPU_OP("swiglu_forward");
+// `weights` may be NULL.
+static void forward(Tensor *hidden, Tensor *gate_up, const float *weights) {
     const int width = gate_up->columns / 2;
     const Operand kept = gate_up->by_rows;
     READS(gate_up->plain, elements_of(gate_up));
@@ -49,8 +50,9 @@ void swiglu_forward(Tensor *hidden, Tensor *gate_up) {
 #pragma omp parallel for
     for (size_t t = 0; t < (size_t)gate_up->rows; t++) {
         const floatX *gate = gate_up->plain + t * 2 * width, *up = gate + width;
+        const float weight = weights ? weights[t] : 1;
         for (int i = 0; hidden && i < width; i++) {
-            hidden->plain[t * width + i] = to_floatX(silu(to_float(gate[i])) * to_float(up[i]));
+            hidden->plain[t * width + i] = to_floatX(silu(to_float(gate[i])) * to_float(up[i]) * weight);
         }
         if (kept.data) keep_half(kept, gate, 2 * t, width);
         if (kept.data) keep_half(kept, up, 2 * t + 1, width);
@@ -59,13 +61,24 @@ void swiglu_forward(Tensor *hidden, Tensor *gate_up) {
     finish_plain(hidden);
 }
 
-void swiglu_backward(Tensor *d_gate_up, Tensor *hidden_again, const floatX *d_hidden, const Tensor *gate_up) {
-    CPU_OP("swiglu_backward");
+void swiglu_forward(Tensor *hidden, Tensor *gate_up) {
+    CPU_OP("swiglu_forward");
+    forward(hidden, gate_up, NULL);
+}
+
+void weighted_swiglu_forward(Tensor *hidden, Tensor *gate_up, const float *weights) {
+    CPU_OP("weighted_swiglu_forward");
+    READS(weights, gate_up->rows);
+    forward(hidden, gate_up, weights);
+}
+
+static void backward(Tensor *d_gate_up, Tensor *hidden_again, RowWeights weights, const floatX *d_hidden,
+                     const Tensor *gate_up) {
     const int rows = gate_up->rows, width = gate_up->columns / 2;
     READS(d_hidden, (size_t)rows * width);
     READS((const uint8_t *)gate_up->by_rows.data, elements_of(gate_up));
     if (!gate_up->by_rows.data) READS(gate_up->plain, elements_of(gate_up));
-    const bool casts = d_gate_up->by_columns.data;
+    const bool casts = d_gate_up->by_columns.data && !weights.values;
     const unsigned gradient_forms = casts ? FORM_BY_ROWS | FORM_BY_COLUMNS : FORM_PLAIN;
     const unsigned hidden_forms = casts ? FORM_BY_COLUMNS : FORM_PLAIN;
     floatX *gradient = begin_values(d_gate_up, gradient_forms), *again = begin_values(hidden_again, hidden_forms);
@@ -77,16 +90,35 @@ void swiglu_backward(Tensor *d_gate_up, Tensor *hidden_again, const floatX *d_hi
             load_half(gate, gate_up, 2 * t, width);
             load_half(up, gate_up, 2 * t + 1, width);
             floatX *d_gate = gradient + t * 2 * width, *d_up = d_gate + width;
+            const float weight = weights.values ? weights.values[t] : 1;
+            float *d_weight = weights.values ? weights.gradient + t * row_weight_parts(width) : NULL;
+            if (d_weight) memset(d_weight, 0, row_weight_parts(width) * sizeof *d_weight);
+            for (int i = 0; d_weight && i < width; i++) {
+                d_weight[i / ROW_WEIGHT_SPAN] += to_float(d_hidden[t * width + i]) * silu(gate[i]) * up[i];
+            }
             for (int i = 0; i < width; i++) {
-                float d = to_float(d_hidden[t * width + i]), activated = silu(gate[i]),
+                float d = to_float(d_hidden[t * width + i]) * weight, activated = silu(gate[i]),
                       slope = silu_derivative(gate[i]);
                 d_gate[i] = to_floatX(d * up[i] * slope);
                 d_up[i] = to_floatX(d * activated);
-                if (again) again[t * width + i] = to_floatX(activated * up[i]);
+                if (again) again[t * width + i] = to_floatX(activated * up[i] * weight);
             }
         }
         free(gate);
     }
     finish_values(d_gate_up, gradient, gradient_forms, false);
     finish_values(hidden_again, again, hidden_forms, false);
+}
+
+void swiglu_backward(Tensor *d_gate_up, Tensor *hidden_again, const floatX *d_hidden, const Tensor *gate_up) {
+    CPU_OP("swiglu_backward");
+    backward(d_gate_up, hidden_again, (RowWeights){NULL, NULL}, d_hidden, gate_up);
+}
+
+void weighted_swiglu_backward(Tensor *d_gate_up, Tensor *hidden_again, RowWeights weights, const floatX *d_hidden,
+                              const Tensor *gate_up) {
+    CPU_OP("weighted_swiglu_backward");
+    READS(weights.values, gate_up->rows);
+    WRITES(weights.gradient, (size_t)gate_up->rows * row_weight_parts(gate_up->columns / 2));
+    backward(d_gate_up, hidden_again, weights, d_hidden, gate_up);
 }

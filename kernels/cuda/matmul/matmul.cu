@@ -24,7 +24,7 @@ void multiply(floatX *out, Operand a, Operand b, int m, int n, int k, Direction 
                                       : OpScope(name_of(a.format, direction), shape.flops(), 0);
     if (a.format != FORMAT_INT8) return run_in_library(out, a, b, shape);
     Tensor result = plain_tensor(out, m, n);
-    const Product product = {a, b, m, n, k, direction, {}, accumulate ? add_into(&result) : store_into(&result)};
+    const Product product = {a, b, m, n, k, direction, {}, accumulate ? add_into(&result) : store_into(&result), {}};
     if (hopper_takes(product)) return hopper_product(product, usable_sms());
     portable_int8_product(out, a, b, m, n, k, accumulate);
 }
@@ -34,6 +34,7 @@ bool matmul_fused(const Product *product) {
     const Product &p = *product;
     const Epilogue kind = p.result.kind;
     const ProductShape shape = shape_of(p.a.format, p.m, p.n, p.k, p.direction, kind == EPILOGUE_ADD);
+    if (p.experts.count > 0 || p.result.weights.values) return false;
     // A cast by columns needs maxima that no tile knows, so that backward op stays a pass of its own.
     if (kind == EPILOGUE_D_SWIGLU && p.result.out->by_columns.data) return false;
     const bool saves_a_pass = kind == EPILOGUE_SWIGLU || kind == EPILOGUE_D_SWIGLU || p.addend.k > 0;
