@@ -68,7 +68,7 @@
 // all.
 // clang-format off
 typedef enum {
-    BA, PROJECT, OUT, GATE_UP, DOWN, N_PRODUCTS,
+    ROUTER, SHARED_GATE, BA, PROJECT, OUT, EXPERT_GATE_UP, EXPERT_DOWN, GATE_UP, DOWN, N_PRODUCTS,
     MIXER_NORM = N_PRODUCTS, MLP_NORM, QUERY_NORM, KEY_NORM, GATED_NORM, CONVOLUTION, A_LOG, DT_BIAS, N_ROLES
 } Role;
 // clang-format on
@@ -146,7 +146,9 @@ typedef struct {
 
 static void declare_layer(Model *model, int l) {
     const Config *c = &model->config;
-    const int C = c->channels, F = c->ffn, head_size = c->attention.head_size;
+    const bool sparse = c->has_experts[l], shared = sparse && c->experts.shared_ffn > 0;
+    const int C = c->channels, F = sparse ? c->experts.shared_ffn : c->ffn, head_size = c->attention.head_size;
+    const int E = c->experts.count, expert_F = c->experts.ffn;
     const int qkv = delta_qkv_width(c->delta), values = delta_value_width(c->delta), gates = c->delta.value_heads;
     const int queries = attention_key_column(c->attention), keys = c->attention.kv_heads * head_size;
     const bool attention = c->is_attention[l], delta = !attention;
@@ -159,6 +161,8 @@ static void declare_layer(Model *model, int l) {
         int shape[MAX_PARAMETER_DIMS];
     } rows[] = {
         {MIXER_NORM, true, vector, "input_layernorm.weight", {C}},
+        {ROUTER, sparse, matrix, "mlp.gate.weight", {E, C}},
+        {SHARED_GATE, shared, matrix, "mlp.shared_expert_gate.weight", {1, C}},
         {BA, delta, matrix, "linear_attn.in_proj_b.weight", {gates, C}},
         {BA, delta, matrix, "linear_attn.in_proj_a.weight", {gates, C}},
         {PROJECT, delta, matrix, "linear_attn.in_proj_qkv.weight", {qkv, C}},
@@ -175,9 +179,11 @@ static void declare_layer(Model *model, int l) {
         {KEY_NORM, attention && c->has_qk_norms, vector, "self_attn.k_norm.weight", {head_size}},
         {OUT, attention, matrix, "self_attn.o_proj.weight", {C, attention_out_width(c->attention)}},
         {MLP_NORM, true, vector, "post_attention_layernorm.weight", {C}},
-        {GATE_UP, true, matrix, "mlp.gate_proj.weight", {F, C}},
-        {GATE_UP, true, matrix, "mlp.up_proj.weight", {F, C}},
-        {DOWN, true, matrix, "mlp.down_proj.weight", {C, F}},
+        {EXPERT_GATE_UP, sparse, matrix, "mlp.experts.gate_up_proj", {E, 2 * expert_F, C}},
+        {EXPERT_DOWN, sparse, matrix, "mlp.experts.down_proj", {E, C, expert_F}},
+        {GATE_UP, F > 0, matrix, sparse ? "mlp.shared_expert.gate_proj.weight" : "mlp.gate_proj.weight", {F, C}},
+        {GATE_UP, F > 0, matrix, sparse ? "mlp.shared_expert.up_proj.weight" : "mlp.up_proj.weight", {F, C}},
+        {DOWN, F > 0, matrix, sparse ? "mlp.shared_expert.down_proj.weight" : "mlp.down_proj.weight", {C, F}},
     };
 
     char name[32], prefix[32];
@@ -194,9 +200,9 @@ static void declare_layer(Model *model, int l) {
         int p = table_add_parameter(table, prefix, rows[i].name, rows[i].storage, rows[i].shape);
         if (layer->count[role]++ == 0) layer->first[role] = p;
         table->parameters[p].stack = layer->first[role];
-        table->parameters[p].is_adaptable = role < N_PRODUCTS;
-        // The gates are too sensitive for 8 bits, and their product is too small to gain from it.
-        if (table->format != FORMAT_FLOATX && role < N_PRODUCTS && role != BA) {
+        table->parameters[p].is_adaptable = role >= BA && role < N_PRODUCTS;
+        // The router and the gates are too sensitive for 8 bits, and their products are too small to gain from it.
+        if (table->format != FORMAT_FLOATX && role > BA && role < N_PRODUCTS) {
             table_cast_matrix(table, layer->count[role] > 1);
         }
     }
@@ -233,7 +239,8 @@ static void model_choose_trained(Model *model, const Options *options) {
     if (options->eval_only) weights_freeze_all(&model->weights);
     int first = 0, l = 0;
     while (first < model->final_norm && !weights_train(&model->weights, first)) first++;
-    while (l < model->config.n_layers && model->layers[l].first[DOWN] < first) l++;  // DOWN is a layer's last
+    const Layer *layers = model->layers;  // each ends in one of these two
+    while (l < model->config.n_layers && MAX(layers[l].first[DOWN], layers[l].first[EXPERT_DOWN]) < first) l++;
     model->lowest_trained = l;
 }
 

@@ -50,12 +50,12 @@ void table_cast_matrix(ParameterTable *table, bool joins_group) {
     if (!joins_group) {
         table->cast_groups = reallocate(table->cast_groups, table->n_cast_groups + 1, sizeof(CastGroup));
         table->cast_groups[table->n_cast_groups++] =
-            (CastGroup){matrix->offset, 0, (int)matrix->shape[1], table->cast_rows};
+            (CastGroup){matrix->offset, 0, matrix_in(matrix), table->cast_rows};
         table->units[matrix->unit].n_cast_groups++;
     }
     matrix->cast_group = table->n_cast_groups - 1;
     table->cast_groups[matrix->cast_group].elements += matrix->elements;
-    table->cast_rows += matrix->shape[0];
+    table->cast_rows += (size_t)matrix_count(matrix) * matrix_out(matrix);
 }
 
 size_t table_plain_elements(const ParameterTable *table, int unit) {

@@ -38,6 +38,12 @@ typedef struct {
 
 static inline bool is_in_unit(const Parameter *parameter) { return parameter->storage == STORED_IN_UNIT; }
 
+// A matrix is (out, in). A layer's experts are one such parameter too: (experts, out, in).
+static inline bool is_of_experts(const Parameter *parameter) { return is_in_unit(parameter) && parameter->n_dims == 3; }
+static inline int matrix_count(const Parameter *matrix) { return is_of_experts(matrix) ? (int)matrix->shape[0] : 1; }
+static inline int matrix_out(const Parameter *matrix) { return (int)matrix->shape[matrix->n_dims - 2]; }
+static inline int matrix_in(const Parameter *matrix) { return (int)matrix->shape[matrix->n_dims - 1]; }
+
 // Matrices that one product reads stacked, in 8 bits.
 typedef struct {
     size_t offset, elements;  // within their unit

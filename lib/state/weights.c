@@ -100,9 +100,9 @@ void unit_release(Weights *weights, const Unit *unit) {
 
 Linear unit_linear(const Weights *weights, const Unit *unit, int first, int count) {
     const Parameter *matrix = &weights->table.parameters[first];
-    const int in = (int)matrix->shape[1];
+    const int in = matrix_in(matrix);
     int out = 0;
-    for (int i = 0; i < count; i++) out += (int)matrix[i].shape[0];
+    for (int i = 0; i < count; i++) out += matrix_count(&matrix[i]) * matrix_out(&matrix[i]);
 
     Linear linear = {.weight = {.rows = out, .columns = in}};
     if (matrix->joined_offset >= 0) {
