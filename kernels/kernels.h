@@ -82,11 +82,14 @@ void largest_of_pieces(float *out, const float *pieces, int n_pieces, size_t n, 
 
 // The adapters of modules that share an input have their B matrices, (rows, rank) each, back to back. To serve them all
 // with one product, they are spread over a block-diagonal matrix (out, n_blocks * rank) that is zero elsewhere.
+//
+// Experts have one block, whose B is (out, rank, experts). It is spread to (experts, out, rank).
 #define MAX_ADAPTER_BLOCKS 3
 typedef struct {
     int out, rank, n_blocks;  // any rank; nothing here needs to be aligned
     int first_row[MAX_ADAPTER_BLOCKS], rows[MAX_ADAPTER_BLOCKS];
     float scale;  // both directions multiply by it
+    int experts;  // 1 for a dense module
 } AdapterBlocks;
 void adapter_spread(floatX *block_diagonal, const floatX *b, AdapterBlocks blocks);
 void adapter_collect(floatX *d_b, const floatX *d_block_diagonal, AdapterBlocks blocks);

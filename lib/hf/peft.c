@@ -17,17 +17,9 @@ static const StoredTensor *find_factor(const Safetensors *file, const char *fact
 static void refuse_variants(const Json *config) {
     const char *type = json_string(json_get(config, "peft_type"));
     if (strcmp(type, "LORA") != 0) json_fail(json_get(config, "peft_type"), "expected LORA, found %s.", type);
-    const char *keys[] = {"use_dora",
-                          "use_rslora",
-                          "use_qalora",
-                          "rank_pattern",
-                          "alpha_pattern",
-                          "fan_in_fan_out",
-                          "lora_bias",
-                          "layer_replication",
-                          "modules_to_save",
-                          "target_parameters",
-                          "alora_invocation_tokens"};
+    const char *keys[] = {
+        "use_dora",       "use_rslora", "use_qalora",        "rank_pattern",    "alpha_pattern",
+        "fan_in_fan_out", "lora_bias",  "layer_replication", "modules_to_save", "alora_invocation_tokens"};
     for (int i = 0; i < COUNT_OF(keys); i++) {
         const Json *value = json_find(config, keys[i]);
         if (value && (value->type == JSON_BOOL ? json_bool(value) : value->count > 0)) {
@@ -36,22 +28,32 @@ static void refuse_variants(const Json *config) {
     }
 }
 
-const StoredTensor *peft_factor(const PeftFiles *peft, const Parameter *matrix, char letter) {
-    if (!matrix->is_adaptable) return NULL;
-    char *name =
-        format_text("%.*s.lora_%c.weight", (int)(strrchr(matrix->name, '.') - matrix->name), matrix->name, letter);
+static const StoredTensor *factor_at(const PeftFiles *peft, const Parameter *matrix, bool is_a, bool deeper) {
+    char *name = adapters_factor_name(matrix, is_a, deeper);
     const StoredTensor *tensor = find_factor(&peft->file, name);
     free(name);
     return tensor;
+}
+
+// The keys of the experts' factors do not say which of the two parameters they adapt. Their shapes do.
+const StoredTensor *peft_factor(const PeftFiles *peft, const Parameter *matrix, char letter) {
+    if (!matrix->is_adaptable) return NULL;
+    if (!is_of_experts(matrix)) return factor_at(peft, matrix, letter == 'A', false);
+    for (int deeper = 0; deeper <= 1; deeper++) {
+        const StoredTensor *a = factor_at(peft, matrix, true, deeper), *b = factor_at(peft, matrix, false, deeper);
+        if (a && b && a->shape[1] == matrix_in(matrix) && b->shape[0] == matrix_out(matrix))
+            return letter == 'A' ? a : b;
+    }
+    return NULL;
 }
 
 // Marks the tensor as used.
 static bool has_factor(const PeftFiles *peft, bool *used, const Parameter *matrix, char letter) {
     const Safetensors *file = &peft->file;
     const StoredTensor *tensor = peft_factor(peft, matrix, letter);
-    const int rank = peft->lora.rank;
     if (!tensor) return false;
-    const int64_t shape[] = {letter == 'A' ? rank : matrix->shape[0], letter == 'A' ? matrix->shape[1] : rank};
+    int64_t shape[2];
+    adapters_factor_shape(shape, matrix, peft->lora.rank, letter == 'A');
     if (!is_float_tensor(tensor) || tensor->n_dims != 2 || memcmp(tensor->shape, shape, sizeof shape) != 0) {
         fail_input("%s: %s: expected floats of shape %s, found %s of shape %s. The adapter is for another model.",
                    file->files[0].file.path, tensor->name, shape_text(shape, 2).text, tensor->dtype_name,
@@ -101,18 +103,34 @@ char **peft_tensor_names(const Adapters *adapters, const ModelFiles *source) {
     char **names = allocate(adapters->table.n_parameters, sizeof *names);
     for (int f = 0; f < adapters->table.n_parameters; f++) {
         const char *stored = source->tensors[adapters->module[f]]->name;
-        int prefix = (int)(strlen(stored) - strlen(adapters->base->parameters[adapters->module[f]].name));
+        int prefix = (int)(strstr(stored, "layers.") - stored);
         names[f] = format_text(PEFT_PREFIX "%.*s%s", prefix, stored, adapters->table.parameters[f].name);
     }
     return names;
 }
 
+// PEFT takes the experts as parameters, and all else as modules.
+static void write_targets(FILE *out, const Adapters *adapters, bool experts) {
+    const ParameterTable *base = adapters->base;
+    bool *chosen = allocate(base->n_parameters, sizeof *chosen);
+    for (int p = 0; p < base->n_parameters; p++) {
+        chosen[p] = adapters->a[p] >= 0 && is_of_experts(&base->parameters[p]) == experts;
+    }
+    char *names = adapters_module_list(base, chosen), *rest = NULL;
+    if (*names || !experts) {
+        fprintf(out, ",\n  \"target_%s\": [", experts ? "parameters" : "modules");
+        for (char *name = strtok_r(names, ",", &rest); name; name = strtok_r(NULL, ",", &rest)) {
+            fprintf(out, "%s\"%s\"", name == names ? "" : ", ", name);
+        }
+        fprintf(out, "]");
+    }
+    free(chosen), free(names);
+}
+
 void peft_write_config(const char *folder, const Adapters *adapters, const ModelFiles *source) {
-    bool *chosen = allocate(adapters->base->n_parameters, sizeof *chosen);
-    for (int p = 0; p < adapters->base->n_parameters; p++) chosen[p] = adapters->a[p] >= 0;
-    char *modules = adapters_module_list(adapters->base, chosen), *base = hub_name_of(source->folder);
+    char *base = hub_name_of(source->folder);
     if (!base) base = realpath(source->folder, NULL);
-    char *text = NULL, *rest = NULL;
+    char *text = NULL;
     size_t bytes = 0;
     FILE *out = open_memstream(&text, &bytes);
     if (!out) fail_run("out of host memory");
@@ -120,14 +138,13 @@ void peft_write_config(const char *folder, const Adapters *adapters, const Model
     json_write_string(out, base ? base : source->folder);
     fprintf(out, ",\n  \"r\": %d,\n  \"lora_alpha\": ", adapters->rank);
     json_write_double(out, adapters->alpha);
-    fprintf(out, ",\n  \"lora_dropout\": 0.0,\n  \"bias\": \"none\",\n  \"target_modules\": [");
-    for (char *name = strtok_r(modules, ",", &rest); name; name = strtok_r(NULL, ",", &rest)) {
-        fprintf(out, "%s\"%s\"", name == modules ? "" : ", ", name);
-    }
-    fprintf(out, "]\n}\n");
+    fprintf(out, ",\n  \"lora_dropout\": 0.0,\n  \"bias\": \"none\"");
+    write_targets(out, adapters, false);
+    write_targets(out, adapters, true);
+    fprintf(out, "\n}\n");
     fclose(out);
 
     char *path = format_text("%s/adapter_config.json", folder);
     write_whole_file(path, text, bytes);
-    free(chosen), free(modules), free(base), free(text), free(path);
+    free(base), free(text), free(path);
 }

@@ -7,15 +7,17 @@
 
 #define WEIGHT_SUFFIX ".weight"
 
-// "layers.0.mlp.up_proj", to be freed.
+// "layers.0.mlp.up_proj", to be freed. The experts' names have no suffix to lose.
 static char *module_name(const Parameter *matrix) {
-    return format_text("%.*s", (int)(strlen(matrix->name) - strlen(WEIGHT_SUFFIX)), matrix->name);
+    const size_t suffix = is_of_experts(matrix) ? 0 : strlen(WEIGHT_SUFFIX);
+    return format_text("%.*s", (int)(strlen(matrix->name) - suffix), matrix->name);
 }
 
 // PEFT's rule: the name is the module's whole name, or its end from a dot on.
 static bool matches(const Parameter *matrix, const char *name) {
     if (!matrix->is_adaptable) return false;
-    char *whole = format_text(".%s", matrix->name), *end = format_text(".%s" WEIGHT_SUFFIX, name);
+    char *whole = format_text(".%s", matrix->name);
+    char *end = format_text(".%s%s", name, is_of_experts(matrix) ? "" : WEIGHT_SUFFIX);
     bool found = strlen(end) <= strlen(whole) && strcmp(whole + strlen(whole) - strlen(end), end) == 0;
     free(whole), free(end);
     return found;
@@ -27,12 +29,21 @@ static void append_to_list(char **list, const char *separator, const char *item)
     *list = longer;
 }
 
+// What the module is called in every layer. In a mixture, a bare down_proj would name the experts and a dense MLP
+// alike, and PEFT would take a bare gate_proj for the experts'.
+static const char *short_name(const ParameterTable *base, const char *module) {
+    bool is_mixture = false;
+    for (int p = 0; p < base->n_parameters; p++) is_mixture = is_mixture || is_of_experts(&base->parameters[p]);
+    const char *mlp = strstr(module, ".mlp.");
+    return (is_mixture && mlp ? mlp : strrchr(module, '.')) + 1;
+}
+
 char *adapters_module_list(const ParameterTable *base, const bool *chosen) {
     char *list = format_text("%s", "");
     for (int p = 0; p < base->n_parameters; p++) {
         if (!chosen[p]) continue;
         char *name = module_name(&base->parameters[p]);
-        const char *last_name = strrchr(name, '.') + 1;
+        const char *last_name = short_name(base, name);
         bool all_chosen = true, is_first = true;
         for (int other = 0; other < base->n_parameters; other++) {
             if (!matches(&base->parameters[other], last_name)) continue;
@@ -69,7 +80,18 @@ static bool *choose_modules(const ParameterTable *base, const char *list) {
     return chosen;
 }
 
-static int add_factor(Adapters *adapters, int p, bool is_a) {
+void adapters_factor_shape(int64_t shape[2], const Parameter *matrix, int rank, bool is_a) {
+    shape[0] = is_a ? matrix_count(matrix) * rank : matrix_out(matrix);
+    shape[1] = is_a ? matrix_in(matrix) : matrix_count(matrix) * rank;
+}
+
+char *adapters_factor_name(const Parameter *matrix, bool is_a, bool is_wrapped_again) {
+    const int module_length = (int)(strrchr(matrix->name, '.') - matrix->name);
+    return format_text("%.*s%s.lora_%c.weight", module_length, matrix->name, is_wrapped_again ? ".base_layer" : "",
+                       is_a ? 'A' : 'B');
+}
+
+static int add_factor(Adapters *adapters, const bool *chosen, int p, bool is_a) {
     const Parameter *matrix = &adapters->base->parameters[p];
     int *unit = &adapters->unit[matrix->unit];
     if (*unit < 0) {
@@ -78,12 +100,13 @@ static int add_factor(Adapters *adapters, int p, bool is_a) {
         *unit = table_add_unit(&adapters->table, name, base_unit->slot);
         free(name);
     }
-    const int shape[MAX_PARAMETER_DIMS] = {is_a ? adapters->rank : (int)matrix->shape[0],
-                                           is_a ? (int)matrix->shape[1] : adapters->rank};
-    char *module = module_name(matrix);
-    int factor = table_add_parameter(&adapters->table, module, is_a ? ".lora_A.weight" : ".lora_B.weight",
-                                     STORED_IN_UNIT, shape);
-    free(module);
+    int64_t sizes[2];
+    adapters_factor_shape(sizes, matrix, adapters->rank, is_a);
+    const int shape[MAX_PARAMETER_DIMS] = {(int)sizes[0], (int)sizes[1]};
+    char *name =
+        adapters_factor_name(matrix, is_a, is_of_experts(matrix) && is_of_experts(matrix + 1) && chosen[p + 1]);
+    int factor = table_add_parameter(&adapters->table, "", name, STORED_IN_UNIT, shape);
+    free(name);
     adapters->module[factor] = p;
     return factor;
 }
@@ -108,7 +131,7 @@ void adapters_declare(Adapters *adapters, ParameterTable *base, const LoraOption
         for (int is_a = 1; is_a >= 0; is_a--) {
             for (int p = 0; p < base->n_parameters; p++) {
                 if (!chosen[p] || base->parameters[p].unit != u) continue;
-                (is_a ? adapters->a : adapters->b)[p] = add_factor(adapters, p, is_a);
+                (is_a ? adapters->a : adapters->b)[p] = add_factor(adapters, chosen, p, is_a);
             }
         }
     }
@@ -126,8 +149,9 @@ int adapters_joined_width(const Adapters *adapters, int first, int count) {
 Adapter adapters_join(const Adapters *adapters, int first, int count, floatX *weights, floatX *gradient) {
     Adapter joined = {.blocks = {.rank = adapters->rank, .scale = (float)(adapters->alpha / MAX(adapters->rank, 1))}};
     AdapterBlocks *blocks = &joined.blocks;
+    blocks->experts = matrix_count(&adapters->base->parameters[first]);
     for (int p = first; p < first + count; p++) {
-        int rows = (int)adapters->base->parameters[p].shape[0];
+        int rows = matrix_out(&adapters->base->parameters[p]);
         if (adapters->a[p] >= 0 && blocks->n_blocks == 0) {
             size_t a = adapters->table.parameters[adapters->a[p]].offset;
             size_t b = adapters->table.parameters[adapters->b[p]].offset;

@@ -1,5 +1,8 @@
 // LoRA: a second table of parameters, trained in place of the model's. A module with weight W (out, in) gets A (rank,
 // in) and B (out, rank), and acts as W + alpha / rank * B A.
+//
+// Each expert has an A and a B of its own. They lie as PEFT has them: A is (experts * rank, in), with expert e's row j
+// at e * rank + j, and B is (out, rank * experts), with its column j at j * experts + e.
 #pragma once
 
 #include "kernels/linear.h"
@@ -34,10 +37,15 @@ void adapters_declare(Adapters *adapters, ParameterTable *base, const LoraOption
 Adapter adapters_join(const Adapters *adapters, int first, int count, floatX *weights, floatX *gradient);
 int adapters_joined_width(const Adapters *adapters, int first, int count);  // of those buffers
 
+// A matrix's A or B as PEFT has it. The name is to be freed. PEFT wraps the experts' module once for each of its two
+// parameters that it adapts, and the first one's factors then lie a level deeper.
+void adapters_factor_shape(int64_t shape[2], const Parameter *matrix, int rank, bool is_a);
+char *adapters_factor_name(const Parameter *matrix, bool is_a, bool is_wrapped_again);
+
 // As PEFT starts: A uniform within 1 / sqrt(in) of zero, and B zero.
 Source adapters_fresh(const Adapters *adapters);
 
-// The modules that `chosen` (base parameters) marks, as a list for --lora-modules: by their last name where that is
+// The modules that `chosen` (base parameters) marks, as a list for --lora-modules: by their short name where that is
 // exact, else one by one. To be freed.
 char *adapters_module_list(const ParameterTable *base, const bool *chosen);
 
