@@ -11,7 +11,6 @@
 #include "lib/base/json.h"
 
 #define SINGLE_FILE "model.safetensors"
-#define INDEX_FILE "model.safetensors.index.json"
 #define MAX_ELEMENTS (INT64_MAX / 8)  // so that a tensor's size in bytes cannot overflow
 #define FETCH_AGAIN "Download or copy it again."
 
@@ -238,6 +237,14 @@ const StoredTensor *safetensors_find(const Safetensors *checkpoint, const char *
     return found ? *found : NULL;
 }
 
+bool is_float_tensor(const StoredTensor *tensor) {
+    return tensor->dtype == DTYPE_BF16 || tensor->dtype == DTYPE_F16 || tensor->dtype == DTYPE_F32;
+}
+
+bool has_shape(const StoredTensor *tensor, const int64_t *shape, int n_dims) {
+    return tensor->n_dims == n_dims && memcmp(tensor->shape, shape, n_dims * sizeof *shape) == 0;
+}
+
 Safetensors safetensors_open_file(const char *path) {
     Safetensors checkpoint = {0};
     add_file(&checkpoint, path);
@@ -266,7 +273,8 @@ static Safetensors open_indexed_files(const char *folder, const char *index_path
     for (int i = 0; i < map->count; i++) {
         if (i > 0 && strcmp(names[i - 1], names[i]) == 0) continue;
         char *path = format_text("%s/%s", folder, names[i]);
-        if (!path_exists(path)) fail_input("%s: " INDEX_FILE " names this file, but it is missing. " FETCH_AGAIN, path);
+        if (!path_exists(path))
+            fail_input("%s: " SAFETENSORS_INDEX " names this file, but it is missing. " FETCH_AGAIN, path);
         add_file(&checkpoint, path);
         free(path);
     }
@@ -284,9 +292,10 @@ static Safetensors open_indexed_files(const char *folder, const char *index_path
 }
 
 Safetensors safetensors_open(const char *folder) {
-    char *single_path = format_text("%s/" SINGLE_FILE, folder), *index_path = format_text("%s/" INDEX_FILE, folder);
+    char *single_path = format_text("%s/" SINGLE_FILE, folder),
+         *index_path = format_text("%s/" SAFETENSORS_INDEX, folder);
     if (!path_exists(single_path) && !path_exists(index_path)) {
-        fail_input("%s: expected " SINGLE_FILE " or " INDEX_FILE
+        fail_input("%s: expected " SINGLE_FILE " or " SAFETENSORS_INDEX
                    ", found neither. Download the model's weights in the safetensors format.",
                    folder);
     }
@@ -354,16 +363,20 @@ TensorHeader safetensors_header(StoredTensor *tensors, int n_tensors, const char
     fputc('}', header);
     uint64_t data_bytes = 0;
     for (StoredTensor *tensor = tensors; tensor < tensors + n_tensors; tensor++) {
-        tensor->dtype_name = DTYPES[tensor->dtype].name;
         tensor->elements = 1;
         for (int i = 0; i < tensor->n_dims; i++) tensor->elements *= tensor->shape[i];
-        tensor->bytes = tensor->elements * dtype_bytes(tensor->dtype);
+        if (tensor->dtype != DTYPE_OTHER) {
+            tensor->dtype_name = DTYPES[tensor->dtype].name;
+            tensor->bytes = tensor->elements * dtype_bytes(tensor->dtype);
+        }
         tensor->offset = data_bytes;
         data_bytes += tensor->bytes;
         fputc(',', header);
         json_write_string(header, tensor->name);
-        fprintf(header, ":{\"dtype\":\"%s\",\"shape\":%s,\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}",
-                tensor->dtype_name, shape_text(tensor->shape, tensor->n_dims).text, tensor->offset, data_bytes);
+        fputs(":{\"dtype\":", header);
+        json_write_string(header, tensor->dtype_name);
+        fprintf(header, ",\"shape\":%s,\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}",
+                shape_text(tensor->shape, tensor->n_dims).text, tensor->offset, data_bytes);
     }
     fputc('}', header);
     fprintf(header, "%*s", (int)(-ftell(header) & 7), "");  // readers that map the file want the data aligned

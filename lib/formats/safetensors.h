@@ -6,6 +6,7 @@
 BEGIN_C_LINKAGE
 
 #define TENSOR_MAX_DIMS 8
+#define SAFETENSORS_INDEX "model.safetensors.index.json"
 
 // Tensors of the other dtypes are listed, and can be copied, but not converted.
 typedef enum { DTYPE_OTHER, DTYPE_BF16, DTYPE_F16, DTYPE_F32, DTYPE_I8 } Dtype;
@@ -42,6 +43,8 @@ Safetensors safetensors_open_file(const char *path);
 void safetensors_close(Safetensors *checkpoint);
 
 const StoredTensor *safetensors_find(const Safetensors *checkpoint, const char *name);  // NULL if there is none
+bool is_float_tensor(const StoredTensor *tensor);                                       // BF16, F16 or F32
+bool has_shape(const StoredTensor *tensor, const int64_t *shape, int n_dims);
 
 // Elements [first, first + count), as they are stored or as fp32. They read those bytes of the file and no others.
 void safetensors_read_stored(void *out, const Safetensors *checkpoint, const StoredTensor *tensor, uint64_t first,
@@ -62,7 +65,8 @@ typedef struct {
 } TensorHeader;
 
 // The start of a new file. The caller sets each tensor's name, dtype, n_dims and shape, and this sets the rest, placing
-// the tensors in the order given. `content`, unless NULL, is a word in the metadata by which the file is known again.
+// the tensors in the order given. One of DTYPE_OTHER keeps its dtype_name and bytes. `content`, unless NULL, is a word
+// in the metadata by which the file is known again.
 TensorHeader safetensors_header(StoredTensor *tensors, int n_tensors, const char *content);
 bool safetensors_has_content(const File *file, const char *content);
 

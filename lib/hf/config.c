@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "lib/base/error.h"
+#include "lib/hf/block_scales.h"
 
 #define MAX_CHANNELS 8192
 #define MAX_HEADS 256
@@ -47,9 +48,28 @@ static void require_silu(const Json *text, const char *key) {
     }
 }
 
+// The weights' dtypes say which of them are in FP8. This only makes sure that they can be read.
+static void check_quantization(const Json *quantization) {
+    if (!quantization) return;
+    const char *advice =
+        "Of quantised weights, train_qwen reads only FP8 in blocks of 128 x 128. Use the BF16 release.";
+    const char *method = json_string_or(json_object(quantization), "quant_method", "a method without a name");
+    if (strcmp(method, "fp8") != 0) json_fail(quantization, "this checkpoint is quantised by %s. %s", method, advice);
+    const char *required[][2] = {{"fmt", "e4m3"}, {"activation_scheme", "dynamic"}};
+    for (int i = 0; i < COUNT_OF(required); i++) {
+        const char *found = json_string_or(quantization, required[i][0], required[i][1]);
+        if (strcmp(found, required[i][1]) == 0) continue;
+        json_fail(json_get(quantization, required[i][0]), "expected %s, found %s. %s", required[i][1], found, advice);
+    }
+    const Json *block = json_find(quantization, "weight_block_size");
+    bool is_ours = block && json_array(block)->count == 2;
+    for (int i = 0; is_ours && i < 2; i++) is_ours = json_double(&block->items[i]) == SCALED_BLOCK;
+    if (!is_ours) json_fail(quantization, "expected a weight_block_size of [128, 128]. %s", advice);
+}
+
 static void refuse_what_needs_more(const Json *root, const Json *text) {
-    const Json *quantization = json_find(json_find(root, "quantization_config") ? root : text, "quantization_config");
-    if (quantization) json_fail(quantization, "this checkpoint is quantised. Train from its BF16 release.");
+    check_quantization(json_find(root, "quantization_config"));
+    check_quantization(json_find(text, "quantization_config"));
     refuse_if_true(text, "attention_bias", "biases");
     refuse_if_true(text, "mlp_bias", "biases");
     refuse_if_true(text, "use_sliding_window", "a sliding window");

@@ -8,7 +8,8 @@
 BEGIN_C_LINKAGE
 
 // The source's own files of weights, with the same headers, in `folder`. A tensor that trains comes from `trained`, one
-// that `adapter` adapts is merged with it, and any other is copied. `adapter` may be NULL.
+// that `adapter` adapts is merged with it, and any other is copied. `adapter` may be NULL. FP8 becomes BF16, so the
+// first function may rewrite side files, which must have been copied already.
 void export_model_begin(const char *folder, const ModelFiles *model);
 void export_model_fill(const char *folder, const ModelFiles *model, Source trained, const PeftFiles *adapter);
 uint64_t export_model_bytes(const ModelFiles *model);
@@ -17,8 +18,9 @@ uint64_t export_model_bytes(const ModelFiles *model);
 typedef struct {
     const char *path;
     const ParameterTable *table;
-    char **names;  // (parameters)
+    char **names;  // (parameters), or NULL
     Array array;
+    const ModelFiles *model;  // without `names`: the file has this one's names and shapes
 } ArrayFile;
 
 #define GRADIENTS_CONTENT "gradients"  // marks a file of ARRAY_GRADIENT

@@ -102,9 +102,8 @@ Source peft_as_source(const PeftFiles *peft) { return (Source){.read = read_fact
 char **peft_tensor_names(const Adapters *adapters, const ModelFiles *source) {
     char **names = allocate(adapters->table.n_parameters, sizeof *names);
     for (int f = 0; f < adapters->table.n_parameters; f++) {
-        const char *stored = source->tensors[adapters->module[f]]->name;
-        int prefix = (int)(strstr(stored, "layers.") - stored);
-        names[f] = format_text(PEFT_PREFIX "%.*s%s", prefix, stored, adapters->table.parameters[f].name);
+        const char *prefix = source->parts[adapters->module[f]].prefix;
+        names[f] = format_text(PEFT_PREFIX "%s%s", prefix, adapters->table.parameters[f].name);
     }
     return names;
 }

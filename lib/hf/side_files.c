@@ -36,7 +36,7 @@ static bool is_left_out(const char *name, const ModelFiles *model) {
     for (int i = 0; i < COUNT_OF(patterns); i++) {
         if (fnmatch(patterns[i], name, 0) == 0) return true;
     }
-    return !model->files.has_index && strcmp(name, "model.safetensors.index.json") == 0;
+    return !model->files.has_index && strcmp(name, SAFETENSORS_INDEX) == 0;
 }
 
 static bool is_tensor_file(const char *name, const ModelFiles *model) {

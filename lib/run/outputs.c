@@ -119,14 +119,12 @@ static void fill_model(void *context) {
 // Takes `path`.
 static ArrayFile trained_array(const Outputs *outputs, Array array, const char *path) {
     const ParameterTable *table = outputs_trained_table(outputs);
-    if (adapts(outputs)) return (ArrayFile){path, table, peft_tensor_names(outputs->adapters, outputs->source), array};
-    char **names = allocate(table->n_parameters, sizeof *names);
-    for (int p = 0; p < table->n_parameters; p++) names[p] = format_text("%s", outputs->source->tensors[p]->name);
-    return (ArrayFile){path, table, names, array};
+    if (!adapts(outputs)) return (ArrayFile){path, table, NULL, array, outputs->source};
+    return (ArrayFile){path, table, peft_tensor_names(outputs->adapters, outputs->source), array, NULL};
 }
 
 static void free_array(ArrayFile *file) {
-    for (int p = 0; p < file->table->n_parameters; p++) free(file->names[p]);
+    for (int p = 0; file->names && p < file->table->n_parameters; p++) free(file->names[p]);
     free(file->names), free((char *)file->path);
 }
 

@@ -76,8 +76,8 @@ void table_split_off_frozen(ParameterTable *table) {
         }
         free(table->units[u].name);
     }
-    free(table->parameters), free(table->units), free(table->cast_groups), free(fresh.parameters);
-    table->parameters = placed;
+    memcpy(table->parameters, placed, bytes);  // they keep their addresses, which the model's files hold
+    free(placed), free(table->units), free(table->cast_groups), free(fresh.parameters);
     table->units = fresh.units, table->n_units = fresh.n_units;
     table->cast_groups = fresh.cast_groups, table->n_cast_groups = fresh.n_cast_groups;
 }
