@@ -10,7 +10,7 @@
 //     norm(x) = x / sqrt(mean(x^2) + eps) * scale
 //
 // Every fourth mixer is attention. The others are Gated DeltaNet, a recurrent network whose cost for a token does not
-// grow with the text. Each block's formulas stand above its code.
+// grow with the text. In some models the MLP is a mixture of experts. Each block's formulas stand above its code.
 //
 // A PACK takes the place of a padded batch. Whole examples lie end to end in T rows, and positions count within each:
 //
@@ -54,6 +54,7 @@
 #include "lib/run/eval_only.h"
 #include "lib/run/freeze.h"
 #include "lib/run/plan.h"
+#include "lib/run/routers.h"
 #include "lib/run/run.h"
 #include "lib/run/run_data.h"
 #include "lib/run/self_check.h"
@@ -68,10 +69,16 @@
 // all.
 // clang-format off
 typedef enum {
-    ROUTER, SHARED_GATE, BA, PROJECT, OUT, EXPERT_GATE_UP, EXPERT_DOWN, GATE_UP, DOWN, N_PRODUCTS,
+    ROUTER, SHARED_GATE, BA, PROJECT, OUT, GATE_UP, DOWN, EXPERT_GATE_UP, EXPERT_DOWN, N_PRODUCTS,
     MIXER_NORM = N_PRODUCTS, MLP_NORM, QUERY_NORM, KEY_NORM, GATED_NORM, CONVOLUTION, A_LOG, DT_BIAS, N_ROLES
 } Role;
 // clang-format on
+
+typedef struct {
+    Tensor gate_up, d_gate_up;  // the first product
+    Tensor hidden;              // silu(gate) * up
+    float *d_weights;           // in a mixture: the gradient of each row's weight
+} Mlp;
 
 // What one layer computes. lay_out_layer() gives each its width and its lifetime.
 typedef struct {
@@ -79,8 +86,7 @@ typedef struct {
     Tensor projected, d_projected;  // the mixer's first product: q, k, v and z, or q, gate, k and v
     Tensor prepared, d_prepared;    // q, k and v after the convolution, or q and k after RoPE
     Tensor mixed, d_mixed;          // the output of the delta rule or of attention
-    Tensor gate_up, d_gate_up;      // the MLP's first product
-    Tensor hidden;                  // silu(gate) * up
+    Mlp mlp;                        // in a mixture, the shared expert
 
     Tensor ba, d_ba;      // Gated DeltaNet: the logits of its two gates,
     float *beta, *g;      // the gates,
@@ -89,6 +95,13 @@ typedef struct {
     void *states;         // and the state S at every 64th row, from which the backward op works
     float *log_sums;      // attention: the logarithm of each softmax's denominator
     void *mixer_scratch;  // within one op
+
+    Routing routing;  // a mixture: which rows go to which experts,
+    void *routing_memory;
+    float *probabilities, *shared_weights;  // p and s,
+    Tensor d_logits, d_shared_logit;        // the gradients of their logits,
+    Mlp experts;                            // and, with a row for each choice, the experts' MLPs
+    Tensor sorted;                          // and their input or output, or the gradient of either
 
     Tensor adapter_hidden[N_PRODUCTS], adapter_d_hidden[N_PRODUCTS];  // see Adapter
 } Activations;
@@ -107,11 +120,11 @@ typedef struct {
 } Common;
 
 typedef struct {
-    bool is_attention;
+    bool is_attention, has_experts;
     int unit;
     int first[N_ROLES], count[N_ROLES];  // its parameters in the table
     Activations activations;
-    ActivationTable memory;
+    ActivationTable memory, sorted_memory;
 } Layer;
 
 // The pack that is being run, on the device. dataloader.h describes the indices.
@@ -127,6 +140,7 @@ typedef struct {
 typedef struct {
     Config config;
     Weights weights;
+    Routers routers;
     Layer layers[MAX_LAYERS];
     int embedding, final_norm, head;  // in the table of parameters; a tied head is the embedding
     int lowest_trained;               // the layer where the backward pass ends; n_layers if it ends at the head
@@ -191,7 +205,7 @@ static void declare_layer(Model *model, int l) {
     snprintf(prefix, sizeof prefix, "layers.%d.", l);
     ParameterTable *table = &model->weights.table;
     Layer *layer = &model->layers[l];
-    layer->is_attention = attention;
+    layer->is_attention = attention, layer->has_experts = sparse;
     // Neighbours take turns in the two slots, so that one arrives while the other computes. The head has slot 0.
     layer->unit = table_add_unit(table, name, (c->n_layers - l) % 2);
     for (int i = 0; i < COUNT_OF(rows); i++) {
@@ -233,6 +247,7 @@ static void model_declare(Model *model, Config config, const Options *options) {
 
 // No gradient is needed below the lowest thing that trains.
 static void model_choose_trained(Model *model, const Options *options) {
+    model->routers = routers_for(&model->config, options);
     bool *frozen = freeze_choose(options, &model->weights.table);
     weights_choose_trained(&model->weights, frozen, &options->lora, options->seed);
     free(frozen);
@@ -260,8 +275,7 @@ static int unit_of(const Model *model, int parameter) { return model->weights.ta
 // that only counts, until it has found how much the layers can keep.
 
 static void lay_out_common(Model *model, Arena *arena, size_t T) {
-    const Config *c = &model->config;
-    const int C = c->channels;
+    const int C = model->config.channels;
     Common *s = &model->common;
     // clang-format off
     const TensorRow tensors[] = {
@@ -275,19 +289,10 @@ static void lay_out_common(Model *model, Arena *arena, size_t T) {
     };
     // clang-format on
 
-    // Every product has C on one side. This is the most that it has on the other.
-    const size_t projected = MAX(delta_qkvz_width(c->delta), attention_projected_width(c->attention));
-    const size_t widest = MAX(MAX(2 * (size_t)c->ffn, projected), (size_t)C), floatx = arena->floatx_bytes;
-    const size_t adapter_width = (size_t)MAX_ADAPTER_BLOCKS * model->weights.adapters.rank;
     const Format format = model->weights.table.format;
-    const BufferRow buffers[] = {
-        {&model->weights.column_scales, format == FORMAT_INT8 ? widest * sizeof(float) : 0, IN_BACKWARD, NEVER_KEPT},
-        {&model->weights.block_diagonal, widest * adapter_width * floatx, IN_LAYER, NEVER_KEPT},
-        {&model->weights.by_columns, format == FORMAT_FLOATX ? 0 : widest * C, IN_BACKWARD, NEVER_KEPT},
-    };
     activations_begin_common(&model->common_memory, arena, (int)T, format, !weights_are_frozen(&model->weights));
     activations_add_tensors(&model->common_memory, tensors, COUNT_OF(tensors));
-    activations_add_buffers(&model->common_memory, buffers, COUNT_OF(buffers));
+    weights_add_scratch(&model->weights, &model->common_memory);
 }
 
 // Logits are V wide, so the head makes them for this many rows at a time. Fewer would be slow: each chunk rewrites the
@@ -379,14 +384,12 @@ static void lay_out_attention(Layer *layer, AttentionShape shape, const Sizing *
 
 // gate_up is the largest activation by far. Where the products are in 8 bits, or memory is short, the backward pass
 // reads it rounded to 8 bits.
-static void lay_out_mlp(Layer *layer, int F) {
-    ActivationTable *memory = &layer->memory;
+static void lay_out_mlp(Mlp *a, ActivationTable *memory, int F, bool is_weighted) {
     const bool casts = memory->format != FORMAT_FLOATX, rounded = casts || (memory->keep & ROUND_GATE_UP);
     const Format kept_as = memory->format == FORMAT_E4M3 ? FORMAT_E4M3_BLOCKS : FORMAT_INT8_BLOCKS;
     const Phases backward = IN_MLP_BACKWARD;
-    // The gradient is cast as it is written, and has no plain form, unless adapters need to read one.
-    const Phases gate_up_life = casts && memory->trains ? IN_MLP : IN_BOTH_MLP;
-    Activations *a = &layer->activations;
+    // The gradient is cast as it is written, and has no plain form, except for adapters and in a mixture.
+    const Phases gate_up_life = casts && memory->trains && !is_weighted ? IN_MLP : IN_BOTH_MLP;
     // clang-format off
     const TensorRow tensors[] = {
         // tensor       width  plain         by rows   by columns  kept by
@@ -398,6 +401,37 @@ static void lay_out_mlp(Layer *layer, int F) {
     activations_add_tensors(memory, tensors, COUNT_OF(tensors));
     if (rounded) activations_add_rounded(memory, &a->gate_up, kept_as, IN_BOTH_MLP, KEEP_GATE_UP);
     if (gate_up_life & backward) a->d_gate_up.plain = a->gate_up.plain;  // each gradient overwrites its own value
+    const size_t weight_bytes = is_weighted ? (size_t)memory->max_rows * row_weight_parts(F) * sizeof(float) : 0;
+    const BufferRow d_weights = {(void **)&a->d_weights, weight_bytes, backward, NEVER_KEPT};
+    activations_add_buffers(memory, &d_weights, 1);
+}
+
+// gate_up means nothing without the choices that sorted its rows, so those are kept with it.
+static void lay_out_router(Layer *layer, const Routers *routers, int T) {
+    const size_t E = routers->shape.experts, shared_bytes = layer->count[SHARED_GATE] * sizeof(float) * T;
+    const Keep keep_p = routers_keep_probabilities(routers) ? KEEP_GATE_UP : NEVER_KEPT;
+    Activations *a = &layer->activations;
+    const TensorRow tensors[] = {{&a->d_logits, (int)E, IN_MLP_BACKWARD, 0, 0, NEVER_KEPT},
+                                 {&a->d_shared_logit, 1, IN_MLP_BACKWARD, 0, 0, NEVER_KEPT}};
+    const BufferRow buffers[] = {
+        {&a->routing_memory, routing_bytes(routers->shape, T), IN_BOTH_MLP, KEEP_GATE_UP},
+        {(void **)&a->probabilities, T * E * sizeof(float), IN_BOTH_MLP, keep_p},
+        {(void **)&a->shared_weights, shared_bytes, IN_BOTH_MLP, KEEP_GATE_UP},
+    };
+    activations_add_tensors(&layer->memory, tensors, COUNT_OF(tensors));
+    activations_add_buffers(&layer->memory, buffers, COUNT_OF(buffers));
+}
+
+static void lay_out_adapters(const Model *model, Layer *layer, ActivationTable *memory, int first_role, int end_role) {
+    Activations *a = &layer->activations;
+    for (int role = first_role; role < end_role; role++) {
+        const int width = adapters_joined_width(&model->weights.adapters, layer->first[role], layer->count[role]);
+        const TensorRow adapter[] = {
+            {&a->adapter_hidden[role], width, IN_LAYER, 0, 0, KEEP_INPUT},
+            {&a->adapter_d_hidden[role], width, IN_BACKWARD, 0, 0, NEVER_KEPT},
+        };
+        activations_add_tensors(memory, adapter, COUNT_OF(adapter));
+    }
 }
 
 static void lay_out_layer(Model *model, Layer *layer, const Sizing *sizing, Keep keep) {
@@ -416,20 +450,21 @@ static void lay_out_layer(Model *model, Layer *layer, const Sizing *sizing, Keep
     if (idle) a->input.plain = *idle;
     if (!(keep & KEEP_MIXER)) a->middle.plain = model->common.middle.plain;  // the next layer reads it
 
-    lay_out_mlp(layer, c->ffn);
+    lay_out_mlp(&a->mlp, &layer->memory, layer->has_experts ? c->experts.shared_ffn : c->ffn, layer->has_experts);
     if (layer->is_attention) {
         lay_out_attention(layer, c->attention, sizing);
     } else {
         lay_out_delta_net(layer, c->delta, sizing);
     }
-    for (int role = 0; role < N_PRODUCTS; role++) {
-        const int width = adapters_joined_width(&model->weights.adapters, layer->first[role], layer->count[role]);
-        const TensorRow adapter[] = {
-            {&a->adapter_hidden[role], width, IN_LAYER, 0, 0, KEEP_INPUT},
-            {&a->adapter_d_hidden[role], width, IN_BACKWARD, 0, 0, NEVER_KEPT},
-        };
-        activations_add_tensors(&layer->memory, adapter, COUNT_OF(adapter));
-    }
+    lay_out_adapters(model, layer, &layer->memory, BA, EXPERT_GATE_UP);
+    if (!layer->has_experts) return;
+
+    lay_out_router(layer, &model->routers, sizing->rows);
+    activations_begin_sorted(&layer->sorted_memory, &layer->memory, model->routers.shape);
+    const TensorRow sorted = {&a->sorted, c->channels, IN_BOTH_MLP, IN_BOTH_MLP, 0, NEVER_KEPT};
+    activations_add_tensors(&layer->sorted_memory, &sorted, 1);
+    lay_out_mlp(&a->experts, &layer->sorted_memory, c->experts.ffn, true);
+    lay_out_adapters(model, layer, &layer->sorted_memory, EXPERT_GATE_UP, N_PRODUCTS);
 }
 
 static void lay_out_model(void *context, Arena *arena, const Sizing *sizing) {
@@ -451,6 +486,7 @@ static void lay_out_model(void *context, Arena *arena, const Sizing *sizing) {
     pack->target_weights = arena_take_floats(arena, PART_SMALL, T);
     pack->hits = arena_take_floats(arena, PART_SMALL, T);
     pack->layout_memory = arena_take(arena, PART_SMALL, pack_layout_bytes(sizing->rows, sizing->tiles));
+    routers_lay_out(&model->routers, arena, sizing->rows);
     model->rope = arena_take_floats(arena, PART_SMALL, T * model->config.attention.rotary_size);
     model->log_p_sum = (double *)arena_take(arena, PART_SMALL, sizeof(double));
     model->hit_sum = (double *)arena_take(arena, PART_SMALL, sizeof(double));
@@ -461,6 +497,7 @@ static void model_allocate(Model *model, const Plan *plan) {
     model->arena = plan_allocate(plan, weights_are_frozen(&model->weights));
     lay_out_model(model, &model->arena, &plan->sizing);
     weights_start(&model->weights);
+    routers_start(&model->routers);
     model->host_pack = pack_create(plan->sizing.rows);
     model->host_pack.last_id = model->config.vocabulary - 1;
 
@@ -497,7 +534,9 @@ static Norm norm_with(const Config *config, Vector scale) {
     return norm;
 }
 
-static void enter(const Block *b, Phases phase) { activations_enter(&b->layer->memory, phase, b->pack->rows); }
+static void enter(const Block *b, Phases phase) {
+    activations_enter(b->layer->has_experts ? &b->layer->sorted_memory : &b->layer->memory, phase, b->pack->rows);
+}
 
 // s->normed = norm(residual)
 static void norm_forward(const Block *b, const Tensor *residual, Role role) {
@@ -524,23 +563,92 @@ static void norm_backward(const Block *b, const Tensor *residual, Role role) {
 //     gate, up = normed W_gate_up^T         (T, F) each
 //     hidden   = silu(gate) * up            (T, F)       silu(x) = x sigmoid(x)
 //     branch   = hidden W_down^T            (T, C)
+//
+// Only in a mixture do the rows of `hidden` have weights. The backward pass has no need of the last product.
 static void mlp_forward(const Block *b) {
-    linear_forward(swiglu_into(&b->a->hidden, &b->a->gate_up), &b->s->normed, &b->linear[GATE_UP]);
-    linear_forward(store_into(&b->s->branch), &b->a->hidden, &b->linear[DOWN]);
+    Mlp *m = &b->a->mlp;
+    Tensor *hidden = b->pass == PASS_RECOMPUTE ? NULL : &m->hidden;
+    Result swiglu = weighted(swiglu_into(hidden, &m->gate_up), b->a->shared_weights, NULL);
+    linear_forward(swiglu, &b->s->normed, &b->linear[GATE_UP]);
+    if (hidden) linear_forward(store_into(&b->s->branch), hidden, &b->linear[DOWN]);
 }
 
 // d_gate = d_hidden * up * silu'(gate), and d_up = d_hidden * silu(gate). Both need gate and up, so those are what a
 // layer keeps; `hidden` follows from them.
-static void mlp_backward(const Block *b, int next_unit) {
-    Activations *a = b->a;
+static void mlp_backward_to_normed(const Block *b, int next_unit) {
+    Mlp *m = &b->a->mlp;
     Common *s = b->s;
-    linear_backward_input(d_swiglu_into(&a->d_gate_up, &a->hidden, &a->gate_up), &s->d_residual, &b->linear[DOWN]);
+    Result d_swiglu = d_swiglu_into(&m->d_gate_up, &m->hidden, &m->gate_up);
+    linear_backward_input(weighted(d_swiglu, b->a->shared_weights, m->d_weights), &s->d_residual, &b->linear[DOWN]);
     // Until about now, the link between the GPUs was busy with the gradient of the layer above.
     unit_prefetch(&b->model->weights, next_unit);
-    linear_backward_weight(&b->linear[DOWN], EPILOGUE_STORE, &s->d_residual, &a->hidden);
-    linear_backward_input(store_into(&s->branch), &a->d_gate_up, &b->linear[GATE_UP]);
+    linear_backward_weight(&b->linear[DOWN], EPILOGUE_STORE, &s->d_residual, &m->hidden);
+    linear_backward_input(store_into(&s->branch), &m->d_gate_up, &b->linear[GATE_UP]);
+}
+
+static void mlp_backward(const Block *b, int next_unit) {
+    mlp_backward_to_normed(b, next_unit);
+    norm_backward(b, &b->a->middle, MLP_NORM);
+    linear_backward_weight(&b->linear[GATE_UP], EPILOGUE_STORE, &b->a->mlp.d_gate_up, &b->s->normed);
+}
+
+// A MIXTURE has E small MLPs, the experts, and a router sends each row to k of them. Qwen3.5 adds one that all share:
+//
+//     p      = softmax(normed W_router^T)                (T, E), in fp32
+//     w      = the k largest of p, over their sum        (T, k)       Qwen3 may leave out the division
+//     s      = sigmoid(normed . u)                       (T)
+//     branch = sum of w mlp_chosen(normed)  +  s mlp_shared(normed)
+//
+// The T k choices are sorted by expert, so that one product serves all experts: see kernels/experts.h. The last product
+// is linear, so w and s can scale `hidden` in place of the output. Their gradients then need no output either.
+static void mixture_forward(const Block *b) {
+    Activations *a = b->a;
+    Common *s = b->s;
+    const Routers *routers = &b->model->routers;
+    const floatX *u = b->linear[SHARED_GATE].weight.plain, *router = b->linear[ROUTER].weight.plain;
+    if (u) shared_gate_forward(a->shared_weights, s->normed.plain, u, s->normed.rows, s->normed.columns);
+    if (u) mlp_forward(b);
+    route(&a->routing, a->probabilities, s->normed.plain, router, routers->bias, routers->marks, s->normed.columns);
+    if (b->pass == PASS_TRAIN)
+        routers_count(routers, (int)(b->layer - b->model->layers), &a->routing, a->probabilities);
+    sort_for(&b->linear[EXPERT_GATE_UP], PRODUCT_FORWARD, &a->sorted, &s->normed, &a->routing);
+    Tensor *hidden = b->pass == PASS_RECOMPUTE ? NULL : &a->experts.hidden;
+    Result swiglu = weighted(swiglu_into(hidden, &a->experts.gate_up), a->routing.row_weights, NULL);
+    linear_forward(swiglu, &a->sorted, &b->linear[EXPERT_GATE_UP]);
+    if (!hidden) return;
+    linear_forward(store_into(&a->sorted), hidden, &b->linear[EXPERT_DOWN]);
+    sum_from_experts(&s->branch, a->sorted.plain, &a->routing, u != NULL);
+}
+
+// The choice has no gradient, but the weights have. Up to four products read `normed`, so its gradient sums four.
+static void mixture_backward(const Block *b, int next_unit) {
+    Activations *a = b->a;
+    Common *s = b->s;
+    Mlp *m = &a->experts;
+    const Linear *gate_up = &b->linear[EXPERT_GATE_UP], *down = &b->linear[EXPERT_DOWN];
+    const RowWeights shared = {a->shared_weights, a->mlp.d_weights};
+    if (shared.values) {
+        mlp_backward_to_normed(b, next_unit);
+        shared_gate_backward(a->d_shared_logit.plain, shared, row_weight_parts(a->mlp.hidden.columns), b->pack->rows);
+        linear_backward_input(add_into(&s->branch), &a->d_shared_logit, &b->linear[SHARED_GATE]);
+    }
+    sort_for(down, PRODUCT_D_INPUT, &a->sorted, &s->d_residual, &a->routing);
+    Result d_swiglu = d_swiglu_into(&m->d_gate_up, &m->hidden, &m->gate_up);
+    linear_backward_input(weighted(d_swiglu, a->routing.row_weights, m->d_weights), &a->sorted, down);
+    unit_prefetch(&b->model->weights, next_unit);
+    linear_backward_weight(down, EPILOGUE_STORE, &a->sorted, &m->hidden);
+    linear_backward_input(store_into(&a->sorted), &m->d_gate_up, gate_up);
+    sum_from_experts(&s->branch, a->sorted.plain, &a->routing, shared.values != NULL);
+    route_backward(a->d_logits.plain, m->d_weights, row_weight_parts(m->hidden.columns),
+                   b->model->routers.d_probability, a->probabilities, &a->routing);
+    linear_backward_input(add_into(&s->branch), &a->d_logits, &b->linear[ROUTER]);
+
     norm_backward(b, &a->middle, MLP_NORM);
-    linear_backward_weight(&b->linear[GATE_UP], EPILOGUE_STORE, &a->d_gate_up, &s->normed);
+    sort_for(gate_up, PRODUCT_D_WEIGHT, &a->sorted, &s->normed, &a->routing);
+    linear_backward_weight(gate_up, EPILOGUE_STORE, &m->d_gate_up, &a->sorted);
+    linear_backward_weight(&b->linear[ROUTER], EPILOGUE_STORE, &a->d_logits, &s->normed);
+    linear_backward_weight(&b->linear[GATE_UP], EPILOGUE_STORE, &a->mlp.d_gate_up, &s->normed);
+    linear_backward_weight(&b->linear[SHARED_GATE], EPILOGUE_STORE, &a->d_shared_logit, &s->normed);
 }
 
 // ATTENTION differs from GPT-2's in four ways. Several query heads share one head of keys and values. q and k are
@@ -692,9 +800,11 @@ static Block block_of(Model *model, Layer *layer, const Unit *unit, Pass pass) {
     memset(&b, 0, sizeof b);
     b.model = model, b.config = &model->config, b.pack = &model->pack.layout;
     b.pass = pass, b.layer = layer, b.a = &layer->activations, b.s = &model->common;
+    if (layer->has_experts) b.a->routing = routing_in(b.a->routing_memory, model->routers.shape, b.pack->rows);
     for (int role = 0; role < N_PRODUCTS; role++) {
         if (layer->count[role] == 0) continue;
         b.linear[role] = unit_linear(&model->weights, unit, layer->first[role], layer->count[role]);
+        b.linear[role].experts.first_row = b.a->routing.first_row;
         b.linear[role].adapter.hidden = &b.a->adapter_hidden[role];
         b.linear[role].adapter.hidden_is_kept = pass == PASS_RECOMPUTE;
         b.linear[role].adapter.d_hidden = &b.a->adapter_d_hidden[role];
@@ -726,10 +836,10 @@ static void layer_forward(const Block *b, const Layer *below, int next_unit) {
     mixer_forward(b);
     enter(b, IN_MLP);
     add_and_norm_forward(b, &b->a->middle, &b->a->input, MLP_NORM);
-    mlp_forward(b);
+    (b->layer->has_experts ? mixture_forward : mlp_forward)(b);
 }
 
-// Repeats as much of the forward pass as the layer did not keep. It never needs the MLP's last product.
+// Repeats as much of the forward pass as the layer did not keep.
 static void layer_recompute(const Block *b) {
     const Keep keep = b->layer->memory.keep;
     enter(b, IN_MIXER);
@@ -747,13 +857,13 @@ static void layer_recompute(const Block *b) {
     } else if (!(keep & KEEP_GATE_UP)) {
         norm_forward(b, &b->a->middle, MLP_NORM);
     }
-    if (!(keep & KEEP_GATE_UP)) linear_forward(swiglu_into(NULL, &b->a->gate_up), &b->s->normed, &b->linear[GATE_UP]);
+    if (!(keep & KEEP_GATE_UP)) (b->layer->has_experts ? mixture_forward : mlp_forward)(b);
 }
 
 static void layer_backward(const Block *b, int next_unit) {
     layer_recompute(b);
     enter(b, IN_MLP_BACKWARD);
-    mlp_backward(b, next_unit);
+    (b->layer->has_experts ? mixture_backward : mlp_backward)(b, next_unit);
     enter(b, IN_MIXER_BACKWARD);
     if (b->layer->is_attention) {
         self_attention_backward(b);
@@ -861,6 +971,7 @@ static void upload_pack(Model *model) {
     device_upload(pack->target_of_row, host->target_of_row, host->rows * sizeof(int));
     device_upload(pack->row_of_target, host->row_of_target, host->head_rows * sizeof(int));
     device_upload(pack->head_targets, host->head_targets, host->head_rows * sizeof(int));
+    routers_begin_pack(&model->routers, host);
 }
 
 // From the host's pack up to the head. The lookup copies each token's row of the embedding into the first residual.
@@ -881,6 +992,7 @@ static void layers_forward(Model *model, Pass pass) {
         layer_forward(&b, l > 0 ? layer - 1 : NULL, l + 1 < n_layers ? layer[1].unit : unit_of(model, model->head));
         unit_release(weights, &unit);
     }
+    if (pass == PASS_TRAIN) routers_end_forward(&model->routers, &model->host_pack);
 }
 
 // A token's row of the embedding gets the sum of d_residual over the rows that hold that token. This needs no weights,
@@ -915,10 +1027,10 @@ static void layers_backward(Model *model) {
 static double pack_flops(const Model *model) {
     const Config *c = &model->config;
     const Pack *pack = &model->host_pack;
-    const UnitElements head = unit_elements(&model->weights, unit_of(model, model->head));
+    const UnitElements head = unit_elements(&model->weights, unit_of(model, model->head), 0);
     double products = pack->n_supervised * (2 * head.all + head.trained);
     for (int l = 0; l < c->n_layers; l++) {
-        const UnitElements layer = unit_elements(&model->weights, model->layers[l].unit);
+        const UnitElements layer = unit_elements(&model->weights, model->layers[l].unit, c->experts.chosen);
         double mixing = c->is_attention[l] ? 2.0 * model->pack.layout.causal_pairs * attention_out_width(c->attention)
                                            : 3.0 * pack->n_tokens * delta_value_width(c->delta) * c->delta.head_size;
         products += pack->n_tokens * layer.all + mixing;
@@ -972,6 +1084,7 @@ static StepReport compute_gradient(Model *model, DataLoader *loader, int step, i
 
     watch_activity("step %d", step + 1);
     fsdp_begin_step(trained, loader->options.seed, step, rounds);
+    routers_begin_step(&model->routers, data.tokens);
     loss_begin(model);
     for (int round = 0; round < rounds; round++) {
         dataloader_fill(&model->host_pack, loader, step, round * ranks + topology_rank(topology));
@@ -985,6 +1098,7 @@ static StepReport compute_gradient(Model *model, DataLoader *loader, int step, i
     }
     report.gradient_norm = fsdp_finish_step(trained);
     report.loss = mean_loss(model, targets);
+    report.load = routers_finish_step(&model->routers, trained);
     fsdp_sum(trained, &report.flops, 1);
     return report;
 }
@@ -1183,12 +1297,12 @@ static void fill_with_random_weights(Model *model, const Plan *plan, uint32_t se
     state_fill_random(&model->weights.of_adapters.state, seed);
 }
 
-static double bench_step(Model *model, const Options *options, RunData *data, int step, int64_t *own_tokens) {
+static StepReport bench_step(Model *model, const Options *options, RunData *data, int step, int64_t *own_tokens) {
     StepReport report = compute_gradient(model, &data->train, step, own_tokens);
     if (!isfinite(report.loss + report.gradient_norm)) fail_run("the benchmark's loss or gradient is not finite.");
     optimizer_update(model->weights.trained, &options->optimizer, options->optimizer.lr, report.gradient_norm,
                      step + 1);
-    return report.flops;
+    return report;
 }
 
 static void bench(Model *model, Options *options, const Device *device, RunData *data) {
@@ -1200,9 +1314,10 @@ static void bench(Model *model, Options *options, const Device *device, RunData 
     for (int step = 0; step < warmup; step++) bench_step(model, options, data, step, NULL);
 
     device_synchronize();
-    BenchResult result = {timed, 0, 0, -seconds_now(), -launches_so_far(), -fsdp_link_bytes()};
+    BenchResult result = {timed, 0, 0, -seconds_now(), -launches_so_far(), -fsdp_link_bytes(), {0, 0, 0, 0}};
     for (int step = warmup; step < warmup + timed; step++) {
-        result.flops += bench_step(model, options, data, step, &result.tokens);
+        const StepReport report = bench_step(model, options, data, step, &result.tokens);
+        result.flops += report.flops, result.load = report.load;
     }
     device_synchronize();
     result.seconds += seconds_now();

@@ -118,7 +118,7 @@ class Comparison:
 
 
 def read_gradients(path: Path) -> Tensors:
-    return {reference.text_name(name): value for name, value in load_file(path).items()}
+    return reference.as_in_transformers(load_file(path))
 
 
 def trainer_step(

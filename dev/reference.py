@@ -27,6 +27,19 @@ def text_name(checkpoint_name: str) -> str:
     return checkpoint_name.replace("model.language_model.", "model.")
 
 
+def as_in_transformers(tensors: Tensors) -> Tensors:
+    """A checkpoint's tensors under the text-only model's names, with experts that are stored one by one joined."""
+    result = {text_name(name): value for name, value in tensors.items()}
+    for experts in [name.removesuffix(".0.up_proj.weight") for name in result if name.endswith(".0.up_proj.weight")]:
+        count = len(result[experts.removesuffix("experts") + "gate.weight"])
+        for kinds in ("gate_up", "down"):
+            parts = [
+                [result.pop(f"{experts}.{e}.{kind}_proj.weight") for kind in kinds.split("_")] for e in range(count)
+            ]
+            result[f"{experts}.{kinds}_proj"] = torch.stack([torch.cat(of_expert) for of_expert in parts])
+    return result
+
+
 def load_model(folder: Path, dtype: torch.dtype = torch.float32, device: str = "cpu") -> Any:
     """Raises CheckFailed if transformers would have to make up a weight."""
     loader: Any = transformers.AutoModelForCausalLM
@@ -78,8 +91,8 @@ def loss_and_gradients(model: Any, rows: Sequence[Row]) -> tuple[float, Tensors]
 
 def adamw(model: Any, weight_decay: float = 0.0, **settings: Any) -> torch.optim.AdamW:
     """PyTorch's AdamW as the trainer applies it: only matrices decay."""
-    matrices = [weight for weight in model.parameters() if weight.dim() == 2]
-    others = [weight for weight in model.parameters() if weight.dim() != 2]
+    decays = {weight: weight.dim() == 2 or ".experts." in name for name, weight in model.named_parameters()}
+    matrices, others = ([weight for weight in decays if decays[weight] == kind] for kind in (True, False))
     groups = [{"params": matrices, "weight_decay": weight_decay}, {"params": others, "weight_decay": 0.0}]
     return torch.optim.AdamW(groups, **{"betas": (0.9, 0.95), **settings})
 

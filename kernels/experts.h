@@ -64,6 +64,11 @@ void route(const Routing *routing, float *probabilities, const floatX *x, const 
 // counts (E) += the routing's, and probability_sums (E) += the sums over the tokens. Either may be NULL.
 void add_expert_load(float *counts, float *probability_sums, const Routing *routing, const float *probabilities);
 
+// From one pack's such sums, which it sets back to zero: *loss += scale counts . probability_sums, and d_probability
+// (E) = weight scale counts, which is the gradient of weight times that.
+void balance_experts(float *d_probability, double *loss, float *counts, float *probability_sums, int experts,
+                     double scale, double weight);
+
 // A factor on each row of SwiGLU's output, and its gradient.
 #define ROW_WEIGHT_SPAN 256
 HOST_DEVICE int row_weight_parts(int width) { return CEIL_DIV(width, ROW_WEIGHT_SPAN); }
@@ -76,6 +81,10 @@ typedef struct {
 // the gradient of every token's probabilities. `probabilities` is read only then, or if the shape does not normalize.
 void route_backward(floatX *d_logits, const float *d_row_weights, int parts, const float *d_probability,
                     const float *probabilities, const Routing *routing);
+
+// The shared expert's row weights: weights (rows) = sigmoid(x gate), where x is (rows, width) and gate is (width).
+void shared_gate_forward(float *weights, const floatX *x, const floatX *gate, int rows, int width);
+void shared_gate_backward(floatX *d_logits, RowWeights weights, int parts, int rows);  // d_logits (rows)
 
 // ---------------------------------------------------------------------------------------------------------------
 // Between tokens and sorted rows. Each of the two is the other's backward op.

@@ -12,8 +12,13 @@ static Operand operand_of(Tensor *x, unsigned form, Format format) {
 
 static int adapter_width(const Linear *linear) { return linear->adapter.blocks.n_blocks * linear->adapter.blocks.rank; }
 
-static void narrow_product(floatX *out, floatX *a, floatX *b, int m, int n, int k, Direction direction) {
-    multiply(out, plain_operand(a), plain_operand(b), m, n, k, direction, false);
+static void narrow_product(const Linear *linear, floatX *out, floatX *a, floatX *b, int m, int n, int k,
+                           Direction direction) {
+    if (linear->experts.count > 0) {
+        multiply_grouped(out, plain_operand(a), plain_operand(b), m, n, k, direction, false, linear->experts);
+    } else {
+        multiply(out, plain_operand(a), plain_operand(b), m, n, k, direction, false);
+    }
 }
 
 // (x A^T) B^T
@@ -23,7 +28,8 @@ static Addend adapter_forward(const Tensor *x, const Linear *linear) {
     if (width == 0) return (Addend){0};
     adapter_spread(adapter->block_diagonal, adapter->b, adapter->blocks);
     if (!adapter->hidden_is_kept) {
-        narrow_product(adapter->hidden->plain, x->plain, adapter->a, x->rows, width, x->columns, PRODUCT_FORWARD);
+        narrow_product(linear, adapter->hidden->plain, x->plain, adapter->a, x->rows, width, x->columns,
+                       PRODUCT_FORWARD);
     }
     return (Addend){adapter->hidden->plain, adapter->block_diagonal, width};
 }
@@ -33,8 +39,8 @@ static floatX *adapter_d_hidden(const Tensor *d_y, const Linear *linear) {
     const Adapter *adapter = &linear->adapter;
     if (!adapter->d_hidden->ready) {
         adapter_spread(adapter->block_diagonal, adapter->b, adapter->blocks);
-        narrow_product(adapter->d_hidden->plain, d_y->plain, adapter->block_diagonal, d_y->rows, adapter_width(linear),
-                       d_y->columns, PRODUCT_D_INPUT);
+        narrow_product(linear, adapter->d_hidden->plain, d_y->plain, adapter->block_diagonal, d_y->rows,
+                       adapter_width(linear), d_y->columns, PRODUCT_D_INPUT);
         adapter->d_hidden->ready = FORM_PLAIN;
     }
     return adapter->d_hidden->plain;
@@ -50,8 +56,9 @@ static void adapter_backward_weights(const Linear *linear, const Tensor *d_y, co
     const Adapter *adapter = &linear->adapter;
     const int width = adapter_width(linear);
     if (width == 0) return;
-    narrow_product(adapter->d_a, adapter_d_hidden(d_y, linear), x->plain, width, x->columns, x->rows, PRODUCT_D_WEIGHT);
-    narrow_product(adapter->block_diagonal, d_y->plain, adapter->hidden->plain, d_y->columns, width, x->rows,
+    narrow_product(linear, adapter->d_a, adapter_d_hidden(d_y, linear), x->plain, width, x->columns, x->rows,
+                   PRODUCT_D_WEIGHT);
+    narrow_product(linear, adapter->block_diagonal, d_y->plain, adapter->hidden->plain, d_y->columns, width, x->rows,
                    PRODUCT_D_WEIGHT);
     adapter_collect(adapter->d_b, adapter->block_diagonal, adapter->blocks);
 }
@@ -59,9 +66,12 @@ static void adapter_backward_weights(const Linear *linear, const Tensor *d_y, co
 // ---------------------------------------------------------------------------------------------------------------
 // The three products. Each takes a copy of the weight's Tensor, since all weights share the memory of `by_columns`.
 
+static int out_width(const Linear *linear) { return linear->weight.rows / MAX(linear->experts.count, 1); }
+
 void linear_forward(Result y, Tensor *x, const Linear *linear) {
     Tensor w = linear->weight;
-    Product product = {.m = x->rows, .n = w.rows, .k = w.columns, .direction = PRODUCT_FORWARD, .result = y};
+    Product product = {.m = x->rows, .n = out_width(linear), .k = w.columns, .direction = PRODUCT_FORWARD, .result = y};
+    product.experts = linear->experts;
     product.addend = adapter_forward(x, linear);
     product.b = operand_of(&w, FORM_BY_ROWS, linear->format[product.direction]);
     product.a = operand_of(x, FORM_BY_ROWS, linear->format[product.direction]);
@@ -70,11 +80,16 @@ void linear_forward(Result y, Tensor *x, const Linear *linear) {
 
 void linear_backward_input(Result d_x, Tensor *d_y, const Linear *linear) {
     Tensor w = linear->weight;
-    Product product = {.m = d_y->rows, .n = w.columns, .k = w.rows, .direction = PRODUCT_D_INPUT, .result = d_x};
+    Product product = {
+        .m = d_y->rows, .n = w.columns, .k = out_width(linear), .direction = PRODUCT_D_INPUT, .result = d_x};
+    product.experts = linear->experts;
     product.addend = adapter_backward_input(d_y, linear);
-    // One pass over d_y makes the copy that the weight's gradient needs as well.
-    if (linear->format[PRODUCT_D_INPUT] != FORMAT_FLOATX && linear->gradient.plain)
-        prepare(d_y, FORM_BY_ROWS | FORM_BY_COLUMNS);
+    const bool casts = linear->format[PRODUCT_D_INPUT] != FORMAT_FLOATX;
+    if (casts && linear->experts.count > 0) {
+        cast_experts_by_columns(&w, linear->experts.count);
+    } else if (casts && linear->gradient.plain) {
+        prepare(d_y, FORM_BY_ROWS | FORM_BY_COLUMNS);  // one pass also makes the copy that the weight's gradient needs
+    }
     product.a = operand_of(d_y, FORM_BY_ROWS, linear->format[product.direction]);
     product.b = operand_of(&w, FORM_BY_COLUMNS, linear->format[product.direction]);
     matmul(&product);
@@ -84,9 +99,19 @@ void linear_backward_weight(const Linear *linear, Epilogue store_or_add, Tensor 
     adapter_backward_weights(linear, d_y, x);
     Tensor d_w = linear->gradient;
     if (!d_w.plain) return;
-    Product product = {.m = d_w.rows, .n = d_w.columns, .k = x->rows, .direction = PRODUCT_D_WEIGHT};
+    Product product = {.m = out_width(linear), .n = d_w.columns, .k = x->rows, .direction = PRODUCT_D_WEIGHT};
+    product.experts = linear->experts;
     product.result = result_of(store_or_add, &d_w, NULL, NULL);
     product.a = operand_of(d_y, FORM_BY_COLUMNS, linear->format[product.direction]);
     product.b = operand_of(x, FORM_BY_COLUMNS, linear->format[product.direction]);
     matmul(&product);
+}
+
+void sort_for(const Linear *linear, Direction direction, Tensor *sorted, Tensor *x, const Routing *routing) {
+    const bool adapts = adapter_width(linear) > 0, casts = linear->format[direction] != FORMAT_FLOATX;
+    const bool has_d_weight = adapts || linear->gradient.plain;
+    if (direction == PRODUCT_D_WEIGHT && !has_d_weight) return;
+    const bool plain = !casts || (direction == PRODUCT_FORWARD ? adapts : has_d_weight);
+    if (casts) prepare(x, FORM_BY_ROWS);
+    copy_to_experts(sorted, x, (plain ? FORM_PLAIN : 0) | (casts ? FORM_BY_ROWS : 0), routing);
 }

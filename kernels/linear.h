@@ -16,15 +16,20 @@ typedef struct {
 } Adapter;
 
 typedef struct {
-    Tensor weight;    // (out, in)
+    Tensor weight;    // (out, in); with experts, (experts * out, in), and x and y are sorted
     Tensor gradient;  // likewise; without memory if the weight is frozen
     Format format[PRODUCT_D_WEIGHT + 1];
     Adapter adapter;
+    Experts experts;
 } Linear;
 
 // For y = x W^T. The backward products may come in either order: each casts what it needs and does not find ready.
 void linear_forward(Result y, Tensor *x, const Linear *linear);
 void linear_backward_input(Result d_x, Tensor *d_y, const Linear *linear);                         // d_x = d_y W
 void linear_backward_weight(const Linear *linear, Epilogue store_or_add, Tensor *d_y, Tensor *x);  // dW = d_y^T x
+
+// copy_to_experts(), in the forms that the experts' layer reads: x for its forward product or for dW, and d_y for both
+// backward products, which is PRODUCT_D_INPUT here.
+void sort_for(const Linear *linear, Direction direction, Tensor *sorted, Tensor *x, const Routing *routing);
 
 END_C_LINKAGE

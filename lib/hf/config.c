@@ -9,7 +9,6 @@
 #define MAX_CHANNELS 8192
 #define MAX_HEADS 256
 #define MAX_HEAD_SIZE 512
-#define MAX_EXPERTS_IN_CONFIG 1024
 #define MAX_FFN (1 << 20)
 
 typedef struct {
@@ -178,7 +177,7 @@ static void read_experts(Config *config, const Json *text, const Family *family)
     read_expert_layers(config, text, family);
     if (!memchr(config->has_experts, true, config->n_layers)) return;
     ExpertConfig *experts = &config->experts;
-    experts->count = read_size(text, count_key, MAX_EXPERTS_IN_CONFIG, 1);
+    experts->count = read_size(text, count_key, MAX_EXPERTS, 1);
     json_int_or(text, "num_experts", experts->count, experts->count, 0);  // if both keys are there, they agree
     experts->chosen = read_size(text, "num_experts_per_tok", experts->count, 1);
     experts->ffn = read_size(text, "moe_intermediate_size", MAX_FFN, 8);
@@ -215,7 +214,6 @@ Config config_read(const char *model_folder) {
     char *path = format_text("%s/config.json", model_folder);
     Json *root = json_read_file(path);
     Config config = config_from_json(root);
-    if (config.experts.count > 0) fail_input("%s: train_qwen cannot train a mixture of experts yet.", path);
     json_free(root);
     free(path);
     return config;
@@ -240,7 +238,14 @@ void config_check_kernels(const Config *config) {
 }
 
 void config_check_format(const Config *config, Format format) {
+    if (config->experts.chosen > MAX_CHOSEN) {
+        fail_input("config.json: num_experts_per_tok is %d, and a token can go to at most %d experts.",
+                   config->experts.chosen, MAX_CHOSEN);
+    }
     if (format == FORMAT_FLOATX) return;
+    if (format == FORMAT_E4M3 && config->experts.count > 0) {
+        fail_input("--fp8 is for dense models: the experts' products have no FP8 kernel. Use --int8.");
+    }
     const char *flag = format == FORMAT_INT8 ? "--int8" : "--fp8";
     const int multiple = format == FORMAT_INT8 ? ROTATION : 16;
     const struct {

@@ -1,7 +1,7 @@
 // A checkpoint's config.json: the sizes, and which parts of the wiring this model has. Refuses what would need more.
 #pragma once
 
-#include "kernels/kernels.h"
+#include "kernels/experts.h"
 #include "lib/base/json.h"
 
 BEGIN_C_LINKAGE

@@ -77,12 +77,9 @@ static void read_trained(void *out, const Export *export, const Block *block) {
 static void read_merged(void *out, const Export *export, const Block *block) {
     const PeftFiles *adapter = export->adapter;
     const StoredTensor *tensor = block->tensor;
-    const StoredTensor *a = peft_factor(adapter, block->parameter, 'A'),
-                       *b = peft_factor(adapter, block->parameter, 'B');
-    const size_t rank = adapter->lora.rank, columns = tensor->shape[1], rows = block->range.count / columns;
-    float *a_values = reallocate(NULL, (columns + rows) * rank, sizeof(float)), *b_values = a_values + a->elements;
-    safetensors_read(a_values, &adapter->file, a, 0, a->elements);
-    safetensors_read(b_values, &adapter->file, b, block->range.first / columns * rank, rows * rank);
+    const size_t rank = adapter->lora.rank, columns = matrix_in(block->parameter), rows = block->range.count / columns;
+    float *a_values = reallocate(NULL, (columns + rows) * rank, sizeof(float)), *b_values = a_values + columns * rank;
+    peft_read_for_rows(a_values, b_values, adapter, block->parameter, block->range);
     read_source(out, export, block);
 
     if (tensor->dtype == DTYPE_F16) floats_from_dtype(out, out, block->range.count, DTYPE_F16);

@@ -1,6 +1,8 @@
 #include "lib/hf/peft.h"
 
+#include <errno.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "lib/base/error.h"
 #include "lib/base/json.h"
@@ -70,7 +72,7 @@ PeftFiles peft_open(const char *folder, const ParameterTable *base) {
     refuse_variants(json_object(config));
     int rank = (int)json_int(json_get(config, "r"), 1, MAX_LORA_RANK);
     double alpha = json_double(json_get(config, "lora_alpha"));
-    PeftFiles peft = {safetensors_open_file(path), {.rank = rank, .alpha = alpha}};
+    PeftFiles peft = {safetensors_open_file(path), {.rank = rank, .alpha = alpha}, NULL};
 
     bool *chosen = allocate(base->n_parameters, sizeof *chosen), *used = allocate(peft.file.n_tensors, sizeof *used);
     for (int p = 0; p < base->n_parameters; p++) {
@@ -98,6 +100,29 @@ static void read_factor(float *out, const void *context, const Parameter *factor
 }
 
 Source peft_as_source(const PeftFiles *peft) { return (Source){.read = read_factor, .context = peft}; }
+
+// One expert's B is spread over all of the tensor. Through a map, only its own values are read.
+PeftFiles peft_open_for_merging(const char *path, LoraOptions lora) {
+    PeftFiles peft = {safetensors_open_file(path), lora, NULL};
+    const File *file = &peft.file.files[0].file;
+    peft.mapped = mmap(NULL, file->bytes, PROT_READ, MAP_PRIVATE, file->descriptor, 0);
+    if (peft.mapped == MAP_FAILED) fail_run("%s: cannot map: %s.", path, strerror(errno));
+    return peft;
+}
+
+void peft_close(PeftFiles *peft) {
+    if (peft->mapped) munmap((void *)peft->mapped, peft->file.files[0].file.bytes);
+    safetensors_close(&peft->file);
+}
+
+void peft_read_for_rows(float *a, float *b, const PeftFiles *peft, const Parameter *matrix, Range elements) {
+    const size_t rank = peft->lora.rank, in = matrix_in(matrix), out = matrix_out(matrix),
+                 experts = matrix_count(matrix);
+    const size_t expert = elements.first / in / out, first_row = elements.first / in % out;
+    safetensors_read(a, &peft->file, peft_factor(peft, matrix, 'A'), expert * rank * in, rank * in);
+    const float *all_b = (const float *)(peft->mapped + peft_factor(peft, matrix, 'B')->offset);
+    for (size_t i = 0; i < elements.count / in * rank; i++) b[i] = all_b[(first_row * rank + i) * experts + expert];
+}
 
 char **peft_tensor_names(const Adapters *adapters, const ModelFiles *source) {
     char **names = allocate(adapters->table.n_parameters, sizeof *names);

@@ -77,17 +77,27 @@ Metrics metrics_open(const char *path, int step, double peak_flops) {
     return metrics;
 }
 
+// Keys to append to a step's. To be freed.
+static char *load_as_json(const LoadReport *load) {
+    if (load->busiest == 0) return format_text("%s", "");
+    const bool balances = load->balance_loss != 0;
+    return format_text(", \"expert_load_max\": %.6g, \"expert_load_top_tenth\": %.6g, \"experts_idle\": %.6g%s%s",
+                       load->busiest, load->top_tenth, load->idle, balances ? ", \"balance_loss\": " : "",
+                       balances ? json_number(load->balance_loss).text : "");
+}
+
 void metrics_step(Metrics *metrics, const StepReport *r) {
     char *gpus = health_check(r->step);
     if (this_rank() != 0) return;
     double rate = (double)r->tokens / r->seconds;
+    char *load = load_as_json(&r->load);
     append(&metrics->steps,
            format_text("{\"step\": %d, \"loss\": %s, \"grad_norm\": %s, \"lr\": %s, \"tokens\": %lld, "
-                       "\"supervised_tokens\": %lld, \"tokens_per_second\": %.1f, \"epoch\": %d%s%s%s}\n",
+                       "\"supervised_tokens\": %lld, \"tokens_per_second\": %.1f, \"epoch\": %d%s%s%s%s}\n",
                        r->step, json_number(r->loss).text, json_number(r->gradient_norm).text, json_number(r->lr).text,
-                       (long long)r->tokens, (long long)r->supervised_tokens, rate, r->epoch,
+                       (long long)r->tokens, (long long)r->supervised_tokens, rate, r->epoch, load,
                        r->skipped ? ", \"skipped\": true" : "", gpus ? ", \"gpus\": " : "", gpus ? gpus : ""));
-    free(gpus);
+    free(gpus), free(load);
 
     // The first step warms everything up, so the second replaces it.
     int weight = MAX(1, MIN(metrics->steps_timed, 20));

@@ -6,11 +6,20 @@
 
 BEGIN_C_LINKAGE
 
+// How a step's tokens, of all ranks, were spread over the experts. All zeros for a dense model.
+typedef struct {
+    double busiest;       // the most that any expert got, over the mean
+    double top_tenth;     // the share that went to a layer's busiest tenth, as a mean over the layers
+    double idle;          // the share of experts that got none
+    double balance_loss;  // before its weight; 0 unless it is on
+} LoadReport;
+
 typedef struct {
     int step, n_steps, epoch;  // from 1
     double loss, gradient_norm, lr;
     int64_t tokens, supervised_tokens;  // of all ranks, without padding
     double seconds, flops;
+    LoadReport load;
     bool skipped;  // the weights were left as they were
 } StepReport;
 

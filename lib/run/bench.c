@@ -15,14 +15,19 @@ void bench_print(const BenchResult *result, const Plan *plan, const Device *devi
     }
     say("%s tokens/s a rank | %.1f ms and %s tokens a step | mean of %d steps", with_commas((uint64_t)rate).text,
         1e3 * step_seconds, with_commas(result->tokens / result->steps).text, result->steps);
+    if (result->load.busiest > 0) {
+        say("experts: a layer's busiest tenth got %.1f%% of the tokens, the busiest one %.1f times the mean, and "
+            "%.1f%% none",
+            100 * result->load.top_tenth, result->load.busiest, 100 * result->load.idle);
+    }
 
     // What the driver has handed out since the context was made, kernels' code and NCCL's buffers included.
     double measured_gib = ((double)device->free_bytes - (double)backend_free_bytes()) / 0x1p30;
     double mfu = device->peak_flops > 0 ? result->flops / result->seconds / rank_count() / device->peak_flops : 0;
     char *of_gpu = format_text(", \"measured_gib\": %.4f, \"mfu\": %.4f", measured_gib, mfu);
     say("{\"tokens_per_second\": %.1f, \"peak_gib\": %.4f, \"launches_per_step\": %ld, \"step_seconds\": %.6f, "
-        "\"link_bytes_per_step\": %.0f%s}",
+        "\"link_bytes_per_step\": %.0f, \"flops_per_step\": %.0f%s}",
         rate, plan_peak_gib(plan), result->launches / result->steps, step_seconds, result->link_bytes / result->steps,
-        device->is_gpu ? of_gpu : "");
+        result->flops / result->steps, device->is_gpu ? of_gpu : "");
     free(of_gpu);
 }

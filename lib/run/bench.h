@@ -1,6 +1,7 @@
 // What --bench reports.
 #pragma once
 
+#include "lib/report/metrics.h"
 #include "lib/run/plan.h"
 
 BEGIN_C_LINKAGE
@@ -13,6 +14,7 @@ typedef struct {
     double seconds;
     long launches;
     double link_bytes;
+    LoadReport load;  // of the last step
 } BenchResult;
 
 void bench_print(const BenchResult *result, const Plan *plan, const Device *device);

@@ -10,10 +10,10 @@
 #include "lib/hf/hub_name.h"
 
 // Those that decide the result.
-static const char *const shown_flags[] = {"tokens",       "batch",        "batching",  "epochs",  "steps",  "seed",
-                                          "lr",           "schedule",     "warmup",    "beta1",   "beta2",  "eps",
-                                          "weight-decay", "clip",         "fp8",       "int8",    "freeze", "lora-rank",
-                                          "lora-alpha",   "lora-modules", "keep-best", "patience"};
+static const char *const shown_flags[] = {
+    "tokens", "batch",  "batching",  "epochs",     "steps",        "seed",      "lr",           "schedule",
+    "warmup", "beta1",  "beta2",     "eps",        "weight-decay", "clip",      "balance-loss", "fp8",
+    "int8",   "freeze", "lora-rank", "lora-alpha", "lora-modules", "keep-best", "patience"};
 
 // Between backticks, where Markdown and HTML mean nothing. What could end that is left out.
 static void write_as_code(FILE *out, const char *text) {

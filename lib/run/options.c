@@ -57,6 +57,7 @@ static void declare_flags(Options *o) {
         flag_choice("batching", BATCHING_CHOICES, &o->batching, "the last two show what packing buys"),
         flag_double("epochs", &o->epochs, 1e-6, INT_MAX, "passes over the data, such as 3 or 0.5"),
         flag_default_as(flag_int("steps", &o->steps, 0, INT_MAX, "wins over --epochs; 0 only evaluates and exports"), "none"),
+        flag_double("balance-loss", &o->balance_loss, 0, INFINITY, "weight of the loss that evens out the experts' load, such as 0.001"),
         flag_int("seed", &o->seed, 0, INT_MAX, "of the data's order and of stochastic rounding"),
 
         flag_section("AdamW"),
@@ -66,7 +67,7 @@ static void declare_flags(Options *o) {
         flag_double("beta1", &adam->beta1, 0, ALMOST_ONE, "decay of the first moment"),
         flag_double("beta2", &adam->beta2, 0, ALMOST_ONE, "decay of the second moment"),
         flag_double("eps", &adam->eps, 1e-30, INFINITY, "added to the denominator"),
-        flag_double("weight-decay", &adam->weight_decay, 0, INFINITY, "on 2D tensors only"),
+        flag_double("weight-decay", &adam->weight_decay, 0, INFINITY, "on matrices only"),
         flag_double("clip", &adam->clip, 0, INFINITY, "largest gradient norm; 0 is off"),
 
         flag_section("8 bits, LoRA and freezing"),
@@ -109,6 +110,7 @@ static void declare_flags(Options *o) {
         flag_switch("bench", &o->bench, "time steps on random weights"),
         flag_default_as(flag_int("world", &o->world, 1, MAX_RANKS, "with --plan or --bench: be one rank of N"), "those started"),
         flag_default_as(flag_int("bench-length", &o->bench_length, 2, MAX_TOKENS, "tokens in every made-up example"), "as in ultrachat"),
+        flag_switch("bench-skewed", &o->bench_skewed, "with --bench: a tenth of the experts get half of the tokens"),
         flag_default_as(flag_double("link-gbs", &o->link_gbs, 1e-6, INFINITY, "with --bench --world: GB/s of the emulated link"), "no limit"),
         flag_int("link-sms", &o->link_sms, 0, 64, "with --bench --world: SMs that products leave to the collectives"),
         flag_default_as(flag_int("show-pack", &o->show_pack, 1, INT_MAX, "print pack N as the trainer sees it"), "none"),
@@ -183,6 +185,7 @@ static void check_combination(const Options *o) {
     }
     if (o->world && rank_count() > 1) fail_input("--world emulates the other ranks. Start it without mpirun.");
     if (o->bench_length && !o->plan && !o->bench) fail_input("--bench-length goes with --bench or --plan.");
+    if (o->bench_skewed && !o->bench) fail_input("--bench-skewed goes with --bench.");
     if (o->bench_length > o->tokens) fail_input("--bench-length %d needs --tokens of that or more.", o->bench_length);
     if (o->link_gbs > 0 && !(o->bench && o->world > 1)) fail_input("--link-gbs goes with --bench --world N.");
     if (o->link_sms > 0 && !(o->bench && o->world > 1)) fail_input("--link-sms goes with --bench --world N.");
@@ -259,9 +262,10 @@ char *options_as_json(const Options *options) {
 }
 
 // The flags that decide what is learned.
-static const char *const learning_flags[] = {
-    "tokens",   "batching", "seed",  "lora-rank", "lora-alpha", "lora-modules", "freeze", "epochs",    "steps",   "lr",
-    "schedule", "warmup",   "beta1", "beta2",     "eps",        "weight-decay", "clip",   "keep-best", "patience"};
+static const char *const learning_flags[] = {"tokens",       "batching", "seed",      "lora-rank", "lora-alpha",
+                                             "lora-modules", "freeze",   "epochs",    "steps",     "lr",
+                                             "schedule",     "warmup",   "beta1",     "beta2",     "eps",
+                                             "weight-decay", "clip",     "keep-best", "patience",  "balance-loss"};
 #define N_FIXED_FLAGS 7  // the first ones decide the packs or what is trained, and cannot change within a run
 
 static char *current_text(const Options *options, const char *name) {

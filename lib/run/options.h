@@ -24,6 +24,7 @@ typedef struct {
     int tokens, batch, batching, steps, seed;  // steps is negative when epochs decide
     double epochs;
     OptimizerOptions optimizer;
+    double balance_loss;
 
     bool fp8, int8;
     LoraOptions lora;
@@ -43,7 +44,7 @@ typedef struct {
 
     const char *dump_grads, *export_from;
     int show_pack, world, bench_length;  // world 0: the ranks that were started
-    bool eval_only, plan, print_config, bench, profile, self_check, version;
+    bool eval_only, plan, print_config, bench, bench_skewed, profile, self_check, version;
     double link_gbs;
     int link_sms;
 

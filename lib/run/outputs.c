@@ -106,10 +106,10 @@ static void fill_model(void *context) {
     const Outputs *outputs = writing->outputs;
     char *path = format_text("%s/adapter/" ADAPTER_FILE, outputs->options->out);
     PeftFiles adapter = {.lora = {.rank = outputs->adapters->rank, .alpha = outputs->adapters->alpha}};
-    if (adapts(outputs)) adapter.file = safetensors_open_file(path);
+    if (adapts(outputs)) adapter = peft_open_for_merging(path, adapter.lora);
     export_model_fill(writing->partial, outputs->source, writing->trained, adapts(outputs) ? &adapter : NULL);
     inputs_require_unchanged(writing->model_inputs);
-    safetensors_close(&adapter.file);
+    peft_close(&adapter);
     free(path);
 }
 

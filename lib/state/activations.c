@@ -8,6 +8,11 @@ void activations_begin_layer(ActivationTable *table, const ActivationTable *comm
     *table = (ActivationTable){common->arena, common, common->max_rows, keep, common->format, .trains = common->trains};
 }
 
+void activations_begin_sorted(ActivationTable *table, const ActivationTable *layer, RouterShape shape) {
+    activations_begin_layer(table, layer, layer->keep);
+    table->max_rows = sorted_rows(shape, layer->max_rows), table->sorts = shape, table->trains = false;
+}
+
 // A buffer that is live at some time when `wanted` is, and has some of its bytes; or NULL.
 static const Pooled *first_clash(const ActivationTable *table, const Pooled *wanted) {
     for (; table; table = table->common) {
@@ -90,7 +95,8 @@ static void forget(Tensor *tensor, unsigned form) {
 void activations_enter(const ActivationTable *table, Phases phase, int rows) {
     const Phases before = phase == IN_HEAD ? 0 : phase >> 1;
     for (; table; table = table->common) {
-        for (int t = 0; t < table->n_tensors; t++) table->tensors[t]->rows = rows;
+        const int own_rows = table->sorts.experts ? sorted_rows(table->sorts, rows) : rows;
+        for (int t = 0; t < table->n_tensors; t++) table->tensors[t]->rows = own_rows;
         for (const Pooled *buffer = table->pooled; buffer < table->pooled + table->n_pooled; buffer++) {
             bool begins = (buffer->life & phase) && !(buffer->life & before) && buffer->life != ALWAYS;
             if (begins && buffer->tensor) forget(buffer->tensor, buffer->form);

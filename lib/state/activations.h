@@ -4,7 +4,7 @@
 // bytes if their lives never meet. The model has one table of what all layers use, and each layer has its own.
 #pragma once
 
-#include "kernels/kernels.h"
+#include "kernels/experts.h"
 #include "lib/state/arena.h"
 
 BEGIN_C_LINKAGE
@@ -64,11 +64,12 @@ typedef struct {
 
 typedef struct ActivationTable {
     Arena *arena;                          // while it is being filled
-    const struct ActivationTable *common;  // the model's, whose buffers a layer's must avoid; NULL for that one
+    const struct ActivationTable *common;  // whose buffers this one's must avoid; NULL for the model's
     int max_rows;
     Keep keep;
-    Format format;  // of the products. In floatX no tensor has copies
-    bool trains;    // the products' weights. If not, no tensor has a copy by columns
+    Format format;      // of the products. In floatX no tensor has copies
+    bool trains;        // the products' weights. If not, no tensor has a copy by columns
+    RouterShape sorts;  // zeros, unless its tensors are sorted by expert
 
     Tensor *tensors[MAX_BUFFERS];
     Pooled pooled[MAX_BUFFERS];
@@ -77,6 +78,10 @@ typedef struct ActivationTable {
 
 void activations_begin_common(ActivationTable *table, Arena *arena, int max_rows, Format format, bool trains);
 void activations_begin_layer(ActivationTable *table, const ActivationTable *common, Keep keep);
+
+// For a layer's tensors that are sorted by expert, once its own table is whole. They have sorted_rows(), and no copy by
+// columns. Entering this table enters the layer's too.
+void activations_begin_sorted(ActivationTable *table, const ActivationTable *layer, RouterShape shape);
 
 void activations_add_tensors(ActivationTable *table, const TensorRow *rows, int count);
 void activations_add_buffers(ActivationTable *table, const BufferRow *rows, int count);

@@ -91,14 +91,14 @@ void state_load(State *state, Array array, Source source, LoadWhich which) {
 static void read_random_vector(float *out, const void *seed, const Parameter *parameter, Array array, Range range) {
     (void)array;
     for (size_t i = 0; i < range.count; i++) {
-        out[i] = 0.5f * random_signed_unit(*(const uint32_t *)seed, parameter->offset + range.first + i);
+        out[i] = RANDOM_VECTOR_BOUND * random_signed_unit(*(const uint32_t *)seed, parameter->offset + range.first + i);
     }
 }
 
 void state_fill_random(State *state, uint32_t seed) {
     for (int u = 0; u < state->table->n_units; u++) {
         const Share *share = &state->shares[u];
-        fill_random(share->weight, share->count, 0.035f, (Noise){seed, share->first_index});  // deviation 0.02
+        fill_random(share->weight, share->count, RANDOM_MATRIX_BOUND, (Noise){seed, share->first_index});
         cast_unit_loaded(state, u);
     }
     Load load = {.state = state, .array = ARRAY_WEIGHT, .source = {.read = read_random_vector, .context = &seed}};

@@ -22,10 +22,16 @@ bool weights_train(const Weights *weights, int parameter) {
     return weights->table.parameters[parameter].trains || (a >= 0 && weights->adapters.table.parameters[a].trains);
 }
 
-UnitElements unit_elements(const Weights *weights, int unit) {
-    const UnitShape *shape = &weights->table.units[unit];
-    const size_t frozen = shape->frozen_part >= 0 ? weights->table.units[shape->frozen_part].elements : 0;
-    return (UnitElements){(double)(shape->elements + frozen), shape->n_trained ? (double)shape->elements : 0};
+UnitElements unit_elements(const Weights *weights, int unit, int chosen_experts) {
+    const ParameterTable *table = &weights->table;
+    UnitElements sum = {0, 0};
+    for (const Parameter *p = table->parameters; p < table->parameters + table->n_parameters; p++) {
+        if (!is_in_unit(p) || (p->unit != unit && p->unit != table->units[unit].frozen_part)) continue;
+        const double elements = (double)matrix_out(p) * matrix_in(p) * (is_of_experts(p) ? chosen_experts : 1);
+        sum.all += elements;
+        sum.trained += p->trains ? elements : 0;
+    }
+    return sum;
 }
 
 void weights_lay_out(Weights *weights, Arena *arena, Topology topology, bool accumulates) {
@@ -33,6 +39,31 @@ void weights_lay_out(Weights *weights, Arena *arena, Topology topology, bool acc
     fsdp_lay_out(&weights->of_adapters, arena, &weights->adapters.table, topology, accumulates);
     weights->joined = arena_take_floatx(arena, PART_SMALL, weights->table.joined_elements);
     weights->joined_gradient = arena_take_floatx(arena, PART_SMALL, weights->table.joined_elements);
+}
+
+// The largest that any stack of matrices needs. Experts have scales, and a B, each.
+void weights_add_scratch(Weights *weights, ActivationTable *common) {
+    const ParameterTable *table = &weights->table;
+    size_t bytes = 0, scales = 0, diagonal = 0;
+    for (int first = 0, end = 0; first < table->n_parameters; first = end) {
+        const Parameter *matrix = &table->parameters[first];
+        size_t elements = 0;
+        for (; end < table->n_parameters && table->parameters[end].stack == first; end++) {
+            elements += table->parameters[end].elements;
+        }
+        if (!is_in_unit(matrix)) continue;
+        const size_t in = matrix_in(matrix);
+        diagonal = MAX(diagonal, elements / in * adapters_joined_width(&weights->adapters, first, end - first));
+        if (matrix->cast_group < 0) continue;
+        bytes = MAX(bytes, elements);
+        if (table->format == FORMAT_INT8) scales = MAX(scales, matrix_count(matrix) * in);
+    }
+    const BufferRow buffers[] = {
+        {&weights->column_scales, scales * sizeof(float), IN_BACKWARD, NEVER_KEPT},
+        {&weights->block_diagonal, diagonal * common->arena->floatx_bytes, IN_LAYER, NEVER_KEPT},
+        {&weights->by_columns, bytes, IN_BACKWARD, NEVER_KEPT},
+    };
+    activations_add_buffers(common, buffers, COUNT_OF(buffers));
 }
 
 void weights_start(Weights *weights) {
@@ -105,6 +136,7 @@ Linear unit_linear(const Weights *weights, const Unit *unit, int first, int coun
     for (int i = 0; i < count; i++) out += matrix_count(&matrix[i]) * matrix_out(&matrix[i]);
 
     Linear linear = {.weight = {.rows = out, .columns = in}};
+    linear.experts.count = is_of_experts(matrix) ? matrix_count(matrix) : 0;
     if (matrix->joined_offset >= 0) {
         linear.weight = plain_tensor(weights->joined + matrix->joined_offset, out, in);
         linear.gradient =
@@ -122,6 +154,7 @@ Linear unit_linear(const Weights *weights, const Unit *unit, int first, int coun
     const Operand by_rows = cast_group_operand(&weights->of_model.state, matrix->cast_group, whole.bytes);
     float *column_scales = by_rows.format == FORMAT_INT8 ? weights->column_scales : by_rows.scales;
     for (int direction = 0; direction < COUNT_OF(linear.format); direction++) linear.format[direction] = by_rows.format;
+    if (is_of_experts(matrix)) linear.format[PRODUCT_D_WEIGHT] = FORMAT_FLOATX;  // see multiply_grouped()
     linear.weight.by_rows = by_rows;
     linear.weight.by_columns = operand_in(by_rows.format, weights->by_columns, column_scales);
     linear.weight.ready = FORM_BY_ROWS;

@@ -2,6 +2,7 @@
 // are a second table, whose units travel with the model's, so the model's code is the same with and without them.
 #pragma once
 
+#include "lib/state/activations.h"
 #include "lib/state/adapters.h"
 #include "lib/state/fsdp.h"
 
@@ -13,7 +14,7 @@ typedef struct {
     Fsdp of_model, of_adapters;
     Fsdp *trained;  // one of those two
 
-    // Scratch that all linear layers share. The table of activations gives it memory.
+    // Scratch that all linear layers share. weights_add_scratch() gives the first three memory.
     void *by_columns;                  // a weight's copy in 8 bits, for the gradient of its input
     void *column_scales;               // its scales, in INT8
     void *block_diagonal;              // see Adapter
@@ -27,17 +28,18 @@ void weights_freeze_all(Weights *weights);  // the adapters too
 // Whether one of the table's parameters, or its adapter, trains.
 bool weights_train(const Weights *weights, int parameter);
 
-// A unit's matrices, with those of its frozen part: all of their elements, and those that train.
+// The elements that one token meets in a unit's matrices, and in its frozen part's: all, and those that train.
 typedef struct {
     double all, trained;
 } UnitElements;
-UnitElements unit_elements(const Weights *weights, int unit);
+UnitElements unit_elements(const Weights *weights, int unit, int chosen_experts);
 
 static inline bool weights_are_frozen(const Weights *weights) { return weights->trained != &weights->of_model; }
 
 // As for fsdp_lay_out() and fsdp_start().
 void weights_lay_out(Weights *weights, Arena *arena, Topology topology, bool accumulates);
 void weights_start(Weights *weights);
+void weights_add_scratch(Weights *weights, ActivationTable *common);
 
 // A unit while it is whole on this rank. Gradients are NULL unless they were asked for and something trains.
 typedef struct {
@@ -51,7 +53,8 @@ void unit_prefetch(Weights *weights, int unit);  // starts its gather, if its sl
 Unit unit_acquire(Weights *weights, int unit, bool with_gradient);
 void unit_release(Weights *weights, const Unit *unit);  // and sends its gradient off, which must be written whole
 
-// The table's matrices [first, first + count), stacked. The caller adds the adapter's `hidden` and `d_hidden`.
+// The table's matrices [first, first + count), stacked. The caller adds the adapter's `hidden` and `d_hidden`, and the
+// experts' rows.
 Linear unit_linear(const Weights *weights, const Unit *unit, int first, int count);
 
 typedef struct {

@@ -5,7 +5,7 @@ import shutil
 import zlib
 
 import pytest
-from helpers import ROWS, assert_one_message, edit_json, read_tensors, shared_file
+from helpers import ROWS, assert_one_message, edit_json, read_tensors
 from make_tiny_model import PRESETS
 from safetensors.torch import save_file
 from trainer import execute
@@ -160,10 +160,6 @@ def test_configs(cpu, model_copy, preset, changes, patterns):
     model = model_copy(PRESETS[preset])
     edit_json(model / "config.json", lambda config: config.get("text_config", config).update(changes))
     cpu.refuses(patterns, model=model)
-
-
-def test_the_published_mixture_of_experts(cpu):
-    cpu.refuses(["experts"], "--plan", model=shared_file("models/Qwen3.5-35B-A3B"))
 
 
 @pytest.mark.parametrize("gate", ["silu", "swish"])
