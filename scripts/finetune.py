@@ -33,7 +33,7 @@ HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 TOKENIZER_FILES = ["config.json", "tokenizer*.json", "special_tokens_map.json", "chat_template.*"]
 # Flags of tokenize.sh that name files, whose contents count instead, or that leave the shards as they are.
 NOT_IN_KEY = {"files", "val", "dataset", "model", "template", "out", "show", "dump", "workers"}
-NEED_NO_WEIGHTS = {"plan", "bench", "show-pack"}
+NEED_NO_WEIGHTS = {"plan", "bench", "show-pack", "check-model"}
 NEED_ONE_PROCESS = {"world", "export-from"}
 TAKE_NO_STEPS_OF_DATA = {"bench", "export-from", "self-check", "eval-only"}
 
@@ -254,8 +254,10 @@ def finetune(arguments: list[str]) -> None:
     if tracking and (status := children.run([*tracking[:2], "--help"], stdout=subprocess.DEVNULL)):
         sys.exit(status if status > 0 else 1)
 
-    # The weights come last, so that a fault in the data shows before 50 GB have been fetched.
+    # The weights come last, so that a fault in the config or the data shows before 50 GB have been fetched.
     model = fetch_model(flags.model, flags.model_revision, weights=False)
+    if not names & NEED_NO_WEIGHTS:
+        ask(program, *for_trainer, "--model", str(model), "--check-model")
     shards = Path(flags.data[0])
     if not any(shards.glob("train_*.bin")):
         must_fit = ["--max-tokens", str(given["tokens"])] if "tokens" in given else []

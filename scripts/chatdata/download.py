@@ -1,6 +1,8 @@
 """Downloads a model's safetensors weights, config and tokenizer from the Hugging Face hub into a folder."""
 
+import contextlib
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -8,6 +10,7 @@ from chatdata.errors import InputError, RunError, exit_status, printable
 from chatdata.flags import Parser
 from chatdata.hub import offline, snapshot
 
+TRAINER = Path(__file__).resolve().parents[2] / "train_qwen"
 SUBFOLDERS = "*/*"  # such as onnx/ and original/: a checkpoint is its top level
 NOT_NEEDED = [SUBFOLDERS, "*.bin", "*.bin.index.json", "*.gguf", "*.onnx", "*.pt", "*.pth", "*.h5", "*.msgpack", "*.ot"]
 
@@ -20,16 +23,35 @@ def copy_from_cache(cached: Path, folder: Path, ignored: list[str]) -> None:
             shutil.copyfile(path, folder / ".unfinished").replace(folder / path.name)
 
 
-def download(name: str, folder: Path, revision: str | None, weights: bool) -> None:
-    ignored = NOT_NEEDED + ([] if weights else ["*.safetensors"])
+def fetch(name: str, folder: Path, revision: str | None, ignored: list[str]) -> None:
     if offline():
         copy_from_cache(snapshot(name, revision, ignore_patterns=ignored), folder, ignored)
     else:
         snapshot(name, revision, local_dir=folder, ignore_patterns=ignored)
     if not (folder / "config.json").exists():
         raise RunError(f"{name}: no config.json arrived in {folder}: the hub cannot be reached, or this is no model")
-    if weights and not any(folder.glob("*.safetensors")):
-        raise InputError(f"{name}: expected *.safetensors weights in {folder}, found none")
+
+
+def require_trainable(name: str, folder: Path) -> None:
+    """The trainer alone knows what it supports. It may be unbuilt, or built for other machines: status 2 is its no."""
+    status = None
+    with contextlib.suppress(OSError):
+        command = [str(TRAINER), "--model", str(folder), "--check-model"]
+        finished = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        status = finished.returncode
+    if status == 2:
+        raise InputError(f"{name}: its weights were not fetched. {finished.stderr.strip()}")
+    if status != 0:
+        print(printable(f"{name} is fetched unchecked: {TRAINER} does not run here. `make` builds it."), flush=True)
+
+
+def download(name: str, folder: Path, revision: str | None, weights: bool) -> None:
+    fetch(name, folder, revision, [*NOT_NEEDED, "*.safetensors"])
+    if weights:
+        require_trainable(name, folder)
+        fetch(name, folder, revision, NOT_NEEDED)
+        if not any(folder.glob("*.safetensors")):
+            raise InputError(f"{name}: expected *.safetensors weights in {folder}, found none")
     (folder / ".cache").mkdir(exist_ok=True)
     (folder / ".cache/hub_name").write_text(f"{name}\n")  # for an export to name its base
     print(printable(f"{name} is in {folder}"))

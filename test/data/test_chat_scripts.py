@@ -139,6 +139,22 @@ def test_a_download_that_fails_says_why(script, hub):
     assert "the download failed" in script("download.sh", MODEL[1], status=1).stderr
 
 
+@pytest.mark.parametrize(
+    "command",
+    [["download.sh", MODEL[1], "--revision"], ["finetune.sh", MODEL[1], ULTRACHAT[1], "--model-revision"]],
+    ids=["download", "finetune"],
+)
+def test_an_unsupported_model_is_named_before_weights_or_data_are_fetched(
+    script, hub, repositories, project, cpu, command
+):
+    (project / "train_qwen").symlink_to(cpu.program)
+    config = {"model_type": "qwen2", "quantization_config": {"quant_method": "gptq"}}
+    repositories[MODEL]["config.json"] = json.dumps(config).encode()
+    assert "quantised by gptq" in script(*command, MODEL[2], status=2, **hub.environment).stderr
+    assert "config.json" in hub.fetched
+    assert not [name for name in hub.fetched if name.endswith((".safetensors", ".parquet"))]
+
+
 def test_no_script_prints_an_escape_code_of_a_name_or_a_value(script, model_copy, tokenize, write):
     clear = "\x1b[2J"
     folder = write([{**pair("Q", "A"), clear: 1}], f"a{clear}/chats{clear}.jsonl").parent
