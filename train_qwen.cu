@@ -40,6 +40,7 @@
 // and C++17, and a machine with no GPU tests the very code that eight of them run.
 #include <math.h>
 
+#include "kernels/bias.h"
 #include "kernels/scratch.h"
 #include "lib/base/signals.h"
 #include "lib/hf/config.h"
@@ -70,7 +71,8 @@
 // clang-format off
 typedef enum {
     ROUTER, SHARED_GATE, BA, PROJECT, OUT, GATE_UP, DOWN, EXPERT_GATE_UP, EXPERT_DOWN, N_PRODUCTS,
-    MIXER_NORM = N_PRODUCTS, MLP_NORM, QUERY_NORM, KEY_NORM, GATED_NORM, CONVOLUTION, A_LOG, DT_BIAS, N_ROLES
+    MIXER_NORM = N_PRODUCTS, MLP_NORM, QUERY_NORM, KEY_NORM, GATED_NORM, CONVOLUTION, A_LOG, DT_BIAS,
+    QUERY_BIAS, KEY_BIAS, VALUE_BIAS, N_ROLES
 } Role;
 // clang-format on
 
@@ -189,6 +191,9 @@ static void declare_layer(Model *model, int l) {
         {PROJECT, attention, matrix, "self_attn.q_proj.weight", {queries, C}},
         {PROJECT, attention, matrix, "self_attn.k_proj.weight", {keys, C}},
         {PROJECT, attention, matrix, "self_attn.v_proj.weight", {keys, C}},
+        {QUERY_BIAS, c->has_qkv_biases, vector, "self_attn.q_proj.bias", {queries}},
+        {KEY_BIAS, c->has_qkv_biases, vector, "self_attn.k_proj.bias", {keys}},
+        {VALUE_BIAS, c->has_qkv_biases, vector, "self_attn.v_proj.bias", {keys}},
         {QUERY_NORM, attention && c->has_qk_norms, vector, "self_attn.q_norm.weight", {head_size}},
         {KEY_NORM, attention && c->has_qk_norms, vector, "self_attn.k_norm.weight", {head_size}},
         {OUT, attention, matrix, "self_attn.o_proj.weight", {C, attention_out_width(c->attention)}},
@@ -660,7 +665,13 @@ static void mixture_backward(const Block *b, int next_unit) {
 //     mixed  = softmax(q k^T / sqrt(D)) v * sigmoid(gate)                 over the example's own rows, up to this one
 //     branch = mixed W_out^T                                              (T, C), from all heads
 //
-// The relatives lack the gate, and some lack the norms of q and k.
+// The relatives lack the gate, and some lack the norms of q and k. Qwen2 adds a bias to each of q, k and v.
+static Biases biases_of(const Block *b) {
+    const Vector q = b->vector[QUERY_BIAS], k = b->vector[KEY_BIAS], v = b->vector[VALUE_BIAS];
+    Biases biases = {{q.weight, k.weight, v.weight}, {q.gradient, k.gradient, v.gradient}};
+    return biases;
+}
+
 static void prepare_queries_and_keys(const Block *b) {
     Norm q_norm = norm_with(b->config, b->vector[QUERY_NORM]), k_norm = norm_with(b->config, b->vector[KEY_NORM]);
     qk_norm_rope_forward(b->a->prepared.plain, b->a->projected.plain, &q_norm, &k_norm, b->model->rope,
@@ -670,6 +681,7 @@ static void prepare_queries_and_keys(const Block *b) {
 static void self_attention_forward(const Block *b) {
     Activations *a = b->a;
     linear_forward(store_into(&a->projected), &b->s->normed, &b->linear[PROJECT]);
+    if (b->config->has_qkv_biases) bias_forward(a->projected.plain, biases_of(b), b->config->attention, b->pack->rows);
     prepare_queries_and_keys(b);
     attention_forward(&a->mixed, a->log_sums, a->prepared.plain, a->projected.plain, b->config->attention, b->pack);
     linear_forward(store_into(&b->s->branch), &a->mixed, &b->linear[OUT]);
@@ -689,6 +701,7 @@ static void self_attention_backward(const Block *b) {
                        a->mixed.plain, a->log_sums, a->prepared.plain, a->projected.plain, shape, b->pack);
     qk_norm_rope_backward(&a->d_projected, a->d_prepared.plain, a->projected.plain, &q_norm, &k_norm, b->model->rope,
                           shape, b->pack);
+    if (b->config->has_qkv_biases) bias_backward(biases_of(b), a->d_projected.plain, shape, b->pack->rows);
     linear_backward_input(store_into(&s->branch), &a->d_projected, &b->linear[PROJECT]);
     norm_backward(b, &a->input, MIXER_NORM);
     linear_backward_weight(&b->linear[PROJECT], EPILOGUE_STORE, &a->d_projected, &s->normed);

@@ -358,6 +358,7 @@ PARTS: dict[str, Callable[[Part], str]] = {
     "model-int8-tied": partial(check_8_bit_error, precision="--int8", spec=replace(INT8_QWEN, tied=True)),
     "model-int8-lora": partial(check_8_bit_error, precision="--int8", spec=INT8_QWEN, with_adapters=True),
     "model-qwen3": partial(check_against_transformers, spec=PRESETS["qwen3"]),
+    "model-qwen2": partial(check_against_transformers, spec=PRESETS["qwen2"]),
     "model-llama": partial(check_against_transformers, spec=replace(PRESETS["llama"], tied=True)),
 }
 CHECKPOINT_PARTS: dict[str, Callable[[Part], str]] = {

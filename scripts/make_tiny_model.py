@@ -71,13 +71,15 @@ class ModelSpec:
 
 TEXT_ONLY = ModelSpec(multimodal=False, prefix="model.")
 QWEN3 = replace(TEXT_ONLY, model_type="qwen3", layers=3, attention_interval=1, head_size=128)
+LLAMA = replace(TEXT_ONLY, model_type="llama", layers=2, attention_interval=1, hidden=384, heads=6, head_size=64)
 PRESETS = {
     "qwen3_5": ModelSpec(),
     "qwen3_5_text": TEXT_ONLY,
     "qwen3_5_moe": ModelSpec(experts=6),
     "qwen3": QWEN3,
     "qwen3_moe": replace(QWEN3, experts=6, split_experts=True, mlp_only_layers=(1,)),
-    "llama": replace(TEXT_ONLY, model_type="llama", layers=2, attention_interval=1, hidden=384, heads=6, head_size=64),
+    "qwen2": replace(LLAMA, model_type="qwen2", hidden=448, heads=7, kv_heads=1),
+    "llama": LLAMA,
     # Wide enough to learn text, and for FP8's sums to average out as in a real model.
     "medium": replace(TEXT_ONLY, layers=8, hidden=512, ffn=1536),
     # Four layers at the width of Qwen3.8-27B: 1.5 B parameters.
@@ -102,11 +104,15 @@ def dense_config(spec: ModelSpec) -> dict[str, Any]:
         "tie_word_embeddings": spec.tied,
         "vocab_size": spec.vocabulary,
     }
-    if spec.head_size * spec.heads != spec.hidden or spec.model_type != "llama":
+    if spec.head_size * spec.heads != spec.hidden or spec.model_type not in ("llama", "qwen2"):
         config["head_dim"] = spec.head_size
     if spec.model_type == "llama":
         older = {"rope_theta": 100000, "rope_scaling": None, "rms_norm_eps": 1e-5}
         return config | older | {"architectures": ["LlamaForCausalLM"], "mlp_bias": False}
+    if spec.model_type == "qwen2":
+        del config["attention_bias"]
+        unused_window = {"sliding_window": 16, "use_sliding_window": False, "max_window_layers": 1}
+        return config | unused_window | {"architectures": ["Qwen2ForCausalLM"], "rope_theta": 1000000.0}
     if spec.model_type == "qwen3":
         return config | {
             "architectures": ["Qwen3ForCausalLM"],
@@ -201,7 +207,9 @@ def attention_shapes(spec: ModelSpec) -> Shapes:
         "v_proj.weight": (kv_width, spec.hidden),
         "o_proj.weight": (spec.hidden, width),
     }
-    if spec.model_type != "llama":
+    if spec.model_type == "qwen2":
+        shapes |= {"q_proj.bias": (width,), "k_proj.bias": (kv_width,), "v_proj.bias": (kv_width,)}
+    elif spec.model_type != "llama":
         shapes |= {"q_norm.weight": (spec.head_size,), "k_norm.weight": (spec.head_size,)}
     return prefixed("self_attn.", shapes)
 
@@ -303,7 +311,7 @@ def draw_values(spec: ModelSpec, name: str, shape: tuple[int, ...]) -> NDArray[n
         values /= math.sqrt(math.prod(shape))
     elif len(shape) > 1:
         values /= math.sqrt(math.prod(shape[1:]))
-    elif name.endswith("linear_attn.norm.weight") or spec.model_type != "qwen3_5":
+    elif name.endswith("linear_attn.norm.weight") or (spec.model_type != "qwen3_5" and not name.endswith("bias")):
         values = 1 + 0.25 * values
     else:
         values *= 0.25

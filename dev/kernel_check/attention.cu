@@ -151,7 +151,8 @@ std::string name_of(AttentionShape s) {
 CASES {
     // An odd and an even group for each head size, since they are different kernels.
     const AttentionShape shapes[] = {{8, 2, 256, 0, true}, {3, 1, 256, 0, false}, {4, 2, 128, 0, false},
-                                     {4, 4, 128, 0, true}, {9, 3, 64, 0, false},  {6, 1, 64, 0, true}};
+                                     {4, 4, 128, 0, true}, {9, 3, 64, 0, false},  {6, 1, 64, 0, true},
+                                     {7, 1, 128, 0, false}};
     for (AttentionShape shape : shapes) {
         add_case(SMALL, name_of(shape), [=] { compare_with_twin(Layer(shape, AWKWARD_LENGTHS)); });
     }

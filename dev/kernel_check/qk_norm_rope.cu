@@ -67,6 +67,7 @@ CASES {
         add(SMALL, {5, 5, size, size, false}, true);
     }
     add(SMALL, {9, 3, 64, 64, false}, false);
+    add(SMALL, {7, 1, 128, 128, false}, false);
     // A block takes 8 such rows, so these are more blocks than a grid has along y.
     add_case(LARGE, "qk_norm_rope, 524,416 rows", [] {
         check_qk_norm_rope({1, 1, 256, 64, false}, false, std::vector<int>(4097, 128));

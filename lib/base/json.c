@@ -306,6 +306,14 @@ double json_double_or(const Json *object, const char *key, double fallback) {
     return member ? json_double(member) : fallback;
 }
 
+double json_positive_or(const Json *object, const char *key, double fallback) {
+    double value = json_double_or(object, key, fallback);
+    if (value < 1e-30 || value > 1e30) {
+        json_fail(json_get(object, key), "expected a number from 1e-30 to 1e30, found %g.", value);
+    }
+    return value;
+}
+
 const char *json_string_or(const Json *object, const char *key, const char *fallback) {
     const Json *member = json_find(object, key);
     return member ? json_string(member) : fallback;

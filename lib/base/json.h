@@ -48,6 +48,7 @@ const Json *json_object(const Json *value);
 bool json_bool_or(const Json *object, const char *key, bool fallback);
 int64_t json_int_or(const Json *object, const char *key, int64_t min, int64_t max, int64_t fallback);
 double json_double_or(const Json *object, const char *key, double fallback);
+double json_positive_or(const Json *object, const char *key, double fallback);  // and far inside fp32's range
 const char *json_string_or(const Json *object, const char *key, const char *fallback);
 
 // fail_input() with the value's place in front: `config.json, line 7: "hidden_act": ...`.

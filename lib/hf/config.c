@@ -1,10 +1,10 @@
 #include "lib/hf/config.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 #include "lib/base/error.h"
 #include "lib/hf/block_scales.h"
+#include "lib/ranks/ranks.h"
 
 #define MAX_CHANNELS 8192
 #define MAX_HEADS 256
@@ -14,7 +14,7 @@
 typedef struct {
     const char *name, *text_only_name;
     bool is_hybrid;  // 1 + w norms, gated attention and Gated DeltaNet layers
-    bool has_qk_norms, has_experts;
+    bool has_qk_norms, has_qkv_biases, has_experts;
     int default_head_size;  // 0: channels / heads
 } Family;
 
@@ -24,6 +24,7 @@ static const Family families[] = {
      .default_head_size = 256},
     {"qwen3", "qwen3", .has_qk_norms = true, .default_head_size = 128},
     {"qwen3_moe", "qwen3_moe", .has_qk_norms = true, .has_experts = true},
+    {"qwen2", "qwen2", .has_qkv_biases = true},
     {"llama", "llama", .has_qk_norms = false},
 };
 
@@ -33,7 +34,8 @@ static const Family *read_family(const Json *root) {
     for (int i = 0; i < COUNT_OF(families); i++) {
         if (strcmp(name, families[i].name) == 0 || strcmp(name, families[i].text_only_name) == 0) return &families[i];
     }
-    json_fail(type, "expected qwen3_5 (Qwen3.5, 3.6 and 3.8), qwen3_5_moe, qwen3, qwen3_moe or llama, found %s.", name);
+    json_fail(type, "expected qwen3_5 (Qwen3.5, 3.6 and 3.8), qwen3_5_moe, qwen3, qwen3_moe, qwen2 or llama, found %s.",
+              name);
 }
 
 static void refuse_if_true(const Json *text, const char *key, const char *feature) {
@@ -66,13 +68,16 @@ static void check_quantization(const Json *quantization) {
     if (!is_ours) json_fail(quantization, "expected a weight_block_size of [128, 128]. %s", advice);
 }
 
-static void refuse_what_needs_more(const Json *root, const Json *text) {
+static void refuse_what_needs_more(const Json *root, const Json *text, const Family *family) {
     check_quantization(json_find(root, "quantization_config"));
     check_quantization(json_find(text, "quantization_config"));
-    refuse_if_true(text, "attention_bias", "biases");
-    refuse_if_true(text, "mlp_bias", "biases");
+    // qwen2 has its three biases whatever the key says. In the others the key gives o_proj one too.
+    if (!family->has_qkv_biases) refuse_if_true(text, "attention_bias", "biases, except qwen2's");
+    refuse_if_true(text, "mlp_bias", "biases in the MLP");
     refuse_if_true(text, "use_sliding_window", "a sliding window");
-    if (json_find(text, "sliding_window") && !json_find(text, "use_sliding_window")) {
+    // To Qwen's models a window's size means nothing without that key. Servers differ over a llama's.
+    if (json_find(text, "sliding_window") && !json_find(text, "use_sliding_window") &&
+        strcmp(family->name, "llama") == 0) {
         json_fail(json_get(text, "sliding_window"), "train_qwen does not support a sliding window.");
     }
     if (json_double_or(text, "attention_dropout", 0) != 0) {
@@ -87,14 +92,6 @@ static int read_size(const Json *text, const char *key, int max, int multiple_of
     int size = (int)json_int(value, 1, max);
     if (size % multiple_of != 0) json_fail(value, "expected a multiple of %d, found %d.", multiple_of, size);
     return size;
-}
-
-static double read_positive(const Json *object, const char *key, double fallback) {
-    double value = json_double_or(object, key, fallback);
-    if (value < 1e-30 || value > 1e30) {  // they are used as fp32
-        json_fail(json_get(object, key), "expected a number from 1e-30 to 1e30, found %g.", value);
-    }
-    return value;
 }
 
 static void read_layer_types(Config *config, const Json *text, const Family *family) {
@@ -128,19 +125,9 @@ static void read_attention(Config *config, const Json *text, const Family *famil
     }
 }
 
-// transformers 5 keeps these in rope_parameters; before that they stood at the top, and scaling in rope_scaling.
 static void read_rope(Config *config, const Json *text, const Family *family) {
-    config->rope_theta = read_positive(text, "rope_theta", 10000);
-    double share = read_positive(text, "partial_rotary_factor", family->is_hybrid ? 0.25 : 1);
-    const char *keys[] = {"rope_parameters", "rope_scaling"};
-    for (int i = 0; i < COUNT_OF(keys); i++) {
-        const Json *rope = json_find(text, keys[i]);
-        if (!rope) continue;
-        const char *type = json_string_or(json_object(rope), "rope_type", json_string_or(rope, "type", "default"));
-        if (strcmp(type, "default") != 0) json_fail(rope, "train_qwen does not support RoPE scaling (%s).", type);
-        config->rope_theta = read_positive(rope, "rope_theta", config->rope_theta);
-        share = read_positive(rope, "partial_rotary_factor", share);
-    }
+    config->rope = rope_read(text, family->is_hybrid ? 0.25 : 1);
+    const double share = config->rope.share;
     AttentionShape *shape = &config->attention;
     shape->rotary_size = (int)(shape->head_size * MIN(share, 1));
     if (share > 1 || shape->rotary_size == 0 || shape->rotary_size % 2 != 0 || (!family->is_hybrid && share != 1)) {
@@ -189,9 +176,10 @@ Config config_from_json(const Json *root) {
     const Json *text = json_find(json_object(root), "text_config");
     text = text ? json_object(text) : root;
     const Family *family = read_family(root);
-    refuse_what_needs_more(root, text);
+    refuse_what_needs_more(root, text, family);
 
     Config config = {.model_type = family->name, .has_qk_norms = family->has_qk_norms};
+    config.has_qkv_biases = family->has_qkv_biases;
     config.vocabulary = read_size(text, "vocab_size", 1 << 24, 1);
     config.channels = read_size(text, "hidden_size", MAX_CHANNELS, 8);
     config.n_layers = read_size(text, "num_hidden_layers", MAX_LAYERS, 1);
@@ -199,7 +187,7 @@ Config config_from_json(const Json *root) {
     config.pad_token = (int)json_int_or(text, "pad_token_id", -config.vocabulary, config.vocabulary - 1, -1);
     if (config.pad_token < 0 && json_find(text, "pad_token_id")) config.pad_token += config.vocabulary;
     config.norm_offset = family->is_hybrid ? 1 : 0;
-    config.norm_eps = (float)read_positive(text, "rms_norm_eps", 1e-6);
+    config.norm_eps = (float)json_positive_or(text, "rms_norm_eps", 1e-6);
     read_layer_types(&config, text, family);
     read_attention(&config, text, family);
     read_rope(&config, text, family);
@@ -270,17 +258,13 @@ void config_check_format(const Config *config, Format format) {
     }
 }
 
-// The angles are rounded to fp32 at the points where transformers rounds them: the model will be served with those.
+void config_check_model(const char *model_folder, Format format) {
+    const Config config = config_read(model_folder);
+    config_check_format(&config, format);
+    config_check_kernels(&config);
+    say("this build can train the %s model in %s", config.model_type, model_folder);
+}
+
 float *config_rope_table(const Config *config, int positions) {
-    int size = config->attention.rotary_size, half = size / 2;
-    float *table = allocate((size_t)positions * size, sizeof *table);
-    for (int i = 0; i < half; i++) {
-        float frequency = 1 / powf((float)config->rope_theta, (float)i / (float)half);
-        for (int position = 0; position < positions; position++) {
-            float angle = (float)position * frequency;
-            table[(size_t)position * size + i] = cosf(angle);
-            table[(size_t)position * size + half + i] = sinf(angle);
-        }
-    }
-    return table;
+    return rope_table(&config->rope, config->attention.rotary_size, positions);
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/experts.h"
-#include "lib/base/json.h"
+#include "lib/hf/rope.h"
 
 BEGIN_C_LINKAGE
 
@@ -24,9 +24,9 @@ typedef struct {
     bool has_experts[MAX_LAYERS];   // else a dense MLP
     bool tied;                      // the head is the embedding
     int pad_token;                  // or -1. As in transformers, looking it up gives the embedding no gradient
-    bool has_qk_norms;
+    bool has_qk_norms, has_qkv_biases;
     float norm_offset, norm_eps;  // a norm's scale is norm_offset + weight
-    double rope_theta;
+    Rope rope;
     AttentionShape attention;
     DeltaShape delta;      // zeros if no layer has it
     ExpertConfig experts;  // likewise
@@ -35,9 +35,12 @@ typedef struct {
 Config config_read(const char *model_folder);
 Config config_from_json(const Json *root);
 
-// Refuses head sizes that this back end has no kernel for. Call it once the back end has started.
+// Refuses sizes that this back end has no kernel for.
 void config_check_kernels(const Config *config);
 void config_check_format(const Config *config, Format format);
+
+// All of those checks, for a model whose weights have not been fetched yet. Prints that it passed.
+void config_check_model(const char *model_folder, Format format);
 
 // The `rope` of qk_norm_rope_forward(), to be freed.
 float *config_rope_table(const Config *config, int positions);

@@ -7,6 +7,7 @@
 #include "lib/base/files.h"
 #include "lib/base/version.h"
 #include "lib/formats/dataset.h"
+#include "lib/hf/config.h"
 #include "lib/ranks/ranks.h"
 #include "lib/ranks/transport.h"
 #include "lib/run/checkpoint_folder.h"
@@ -116,6 +117,7 @@ static void declare_flags(Options *o) {
         flag_default_as(flag_int("show-pack", &o->show_pack, 1, INT_MAX, "print pack N as the trainer sees it"), "none"),
         flag_text("export-from", "DIR", &o->export_from, "write --out's model/ from this checkpoint of --model"),
         flag_switch("self-check", &o->self_check, "test this machine's GPUs and collectives"),
+        flag_switch("check-model", &o->check_model, "say whether this build can train --model, from its config.json alone"),
         flag_switch("print-config", &o->print_config, "print the flags that are given, as a file for --config"),
         flag_switch("version", &o->version, "print the version and the libraries"),
     };
@@ -212,7 +214,7 @@ bool options_parse(Options *options, int argc, char **argv) {
     *options = defaults;
     declare_flags(options);
     if (!flags_parse(options->flags, options->n_flags, argc, argv)) {
-        say("Fine-tunes a Qwen3.5, 3.6 or 3.8, Qwen3 or Llama checkpoint on tokenized chats.\n");
+        say("Fine-tunes a Qwen (2.5 to 3.8) or Llama checkpoint on tokenized chats.\n");
         say("usage: [mpirun -np N] train_qwen [--flag value]...");
         if (this_rank() == 0) flags_print_help(stdout, options->flags, options->n_flags);
         return false;
@@ -224,6 +226,10 @@ bool options_parse(Options *options, int argc, char **argv) {
     }
     if (options->version) {
         say("%s, %s\n%s\n%s", version_text(), PRECISION_NAME, backend_libraries(), transport_name());
+        return false;
+    }
+    if (options->check_model) {
+        config_check_model(options->model, options_format(options));
         return false;
     }
     check_combination(options);

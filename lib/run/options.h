@@ -44,7 +44,7 @@ typedef struct {
 
     const char *dump_grads, *export_from;
     int show_pack, world, bench_length;  // world 0: the ranks that were started
-    bool eval_only, plan, print_config, bench, bench_skewed, profile, self_check, version;
+    bool eval_only, plan, print_config, bench, bench_skewed, profile, self_check, check_model, version;
     double link_gbs;
     int link_sms;
 

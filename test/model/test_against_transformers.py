@@ -11,7 +11,7 @@ from helpers import ROWS, SMALL, assert_tensors_close, edit_json, read_tensors
 from make_tiny_model import PRESETS
 from trainer import random_rows
 
-MODEL_TYPES = ["qwen3_5", "qwen3", "llama"]
+MODEL_TYPES = ["qwen3_5", "qwen3", "qwen2", "llama"]
 
 
 def check(build, model, work):
@@ -92,7 +92,11 @@ def test_the_check_names_one_wrong_gradient(cpu_build, tiny_model, tmp_path, pre
 
 @pytest.mark.parametrize(
     "spec",
-    [SMALL, replace(PRESETS["qwen3"], layers=1, tied=True), replace(PRESETS["llama"], layers=1)],
+    [
+        SMALL,
+        replace(PRESETS["qwen3"], layers=1, tied=True),
+        *(replace(PRESETS[name], layers=1) for name in ("qwen2", "llama")),
+    ],
     ids=MODEL_TYPES,
 )
 def test_ten_steps_follow_pytorch(cpu, tiny_model, spec):
