@@ -29,8 +29,14 @@ def config_seeds() -> list[list[bytes]]:
         "layer_types": ["linear_attention", "full_attention"],
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e20, "partial_rotary_factor": 0.25},
     }
+    scaling = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 64}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "mlp_only_layers": [1]}
+    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     return [
         [text({"model_type": "llama", "rope_theta": 1e4, **sizes, **attention})],
+        [text({"model_type": "llama", "rope_scaling": {"type": "llama3", **scaling}, **sizes, **attention})],
+        [text({"model_type": "qwen2", "rope_parameters": {"type": "yarn", **scaling}, **sizes, **attention})],
+        [text({"model_type": "qwen3_moe", "quantization_config": fp8, **sizes, **attention, **experts})],
         [text({"model_type": "qwen3_5", "text_config": {"head_dim": 16, **sizes, **attention, **delta, **hybrid}})],
     ]
 

@@ -38,7 +38,7 @@ static void read_yarn(Rope *rope, const Json *settings) {
     rope->slow_turns = json_positive_or(settings, "beta_slow", 1);
     rope->fast_turns = json_positive_or(settings, "beta_fast", 32);
     rope->truncates = json_bool_or(settings, "truncate", true);
-    rope->amplitude = json_positive_or(settings, "attention_factor", 1 + 0.1 * log(fmax(rope->factor, 1)));
+    rope->amplitude = json_positive_or(settings, "attention_factor", 1 + 0.1 * log(rope->factor));
 }
 
 // What `settings` does not name stays as in `rope`.
@@ -48,6 +48,7 @@ static Rope with_settings(Rope rope, const Json *settings, const Json *text) {
     rope.theta = json_positive_or(settings, "rope_theta", rope.theta);
     rope.share = json_positive_or(settings, "partial_rotary_factor", rope.share);
     if (rope.kind != ROPE_DEFAULT) rope.factor = read_required(settings, "factor");
+    if (rope.factor < 1) json_fail(json_get(settings, "factor"), "expected 1 or more, found %g.", rope.factor);
     if (rope.kind == ROPE_DEFAULT || rope.kind == ROPE_LINEAR) return rope;
 
     rope.original_positions = read_original_positions(settings, text);

@@ -138,6 +138,7 @@ CONFIGS = {
     "sliding-layer": ("qwen3", {"layer_types": ["sliding_attention"] * 3}, ["sliding"]),
     "long-rope": ("llama", {"rope_scaling": {"rope_type": "longrope", "factor": 8.0}}, ["longrope RoPE scaling"]),
     "dynamic-rope": ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, ["dynamic RoPE scaling"]),
+    "shrunk-rope": ("llama", {"rope_scaling": {"type": "linear", "factor": 0.5}}, ["factor", "1 or more"]),
     "half-of-llama3": ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, ["low_freq_factor"]),
     "yarn-mscale": ("qwen3_5", {"rope_parameters": YARN | {"mscale": 1, "mscale_all_dim": 1}}, ["mscale"]),
     "scaling-hides-theta": ("qwen3", {"rope_scaling": {"type": "yarn", "factor": 4}}, ["lose what rope_parameters"]),
