@@ -5,9 +5,11 @@ import re
 from dataclasses import replace
 
 import pytest
+import reference
 import torch
 from helpers import SMALL, edit_json, read_tensors
 from kill_and_resume import contents
+from make_tiny_model import PRESETS
 from safetensors.torch import load_file, save_file
 
 # Matrices of two blocks each way, the second one partial.
@@ -94,6 +96,15 @@ def test_fp8_trains_and_exports_as_its_values_in_bf16_do(cpu_build, fp8_and_twin
     assert_equal(read_tensors(export), read_tensors(of_twin.out / "model"))
     assert json.loads((export / "config.json").read_text()) == json.loads((twin / "config.json").read_text())
     assert json.loads((export / INDEX).read_text()) == json.loads((twin / INDEX).read_text())
+
+
+def test_fp8_becomes_the_weights_that_transformers_makes_of_it(cpu, fp8_and_twin):
+    """It can do so only where every block is whole."""
+    spec = replace(PRESETS["qwen3_moe"], layers=2, hidden=256, ffn=128, expert_ffn=128, experts=2, heads=2, files=2)
+    model, _ = fp8_and_twin(spec)
+    ours = reference.load_model(cpu.train("--steps", 0, model=model).out / "model", torch.bfloat16)
+    edit_json(model / "config.json", lambda config: config["quantization_config"].update(dequantize=True))
+    assert_equal(ours.state_dict(), reference.load_model(model, torch.bfloat16).state_dict())
 
 
 @pytest.mark.parametrize(
