@@ -16,3 +16,9 @@ Routing routing_in(void *memory, RouterShape shape, int tokens) {
     routing.row_weights = (float *)(routing.first_row + expert_words(shape));
     return routing;
 }
+
+void route(const Routing *routing, float *probabilities, const floatX *x, const floatX *router, const float *bias,
+           const int *marks, int width) {
+    multiply_into_fp32(probabilities, x, router, routing->tokens, routing->shape.experts, width);
+    route_by_logits(routing, probabilities, bias, marks);
+}

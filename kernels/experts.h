@@ -61,6 +61,10 @@ static inline Experts experts_of(const Routing *routing) {
 void route(const Routing *routing, float *probabilities, const floatX *x, const floatX *router, const float *bias,
            const int *marks, int width);
 
+// Its two ops. out (m, n) = a (m, k) b^T, for any m and n. `probabilities` holds those logits on entry.
+void multiply_into_fp32(float *out, const floatX *a, const floatX *b, int m, int n, int k);
+void route_by_logits(const Routing *routing, float *probabilities, const float *bias, const int *marks);
+
 // counts (E) += the routing's, and probability_sums (E) += the sums over the tokens. Either may be NULL.
 void add_expert_load(float *counts, float *probability_sums, const Routing *routing, const float *probabilities);
 

@@ -38,7 +38,7 @@ struct Factors {
     RandomOperand addend_b{FORMAT_FLOATX, n, MAX(lora_width, 8), direction == PRODUCT_D_INPUT, 0.3f};
 
     Product with(Result result) const {
-        return {a, b, m, n, k, direction, {addend_a.plain, addend_b.plain, lora_width}, result};
+        return {a, b, m, n, k, direction, {addend_a.plain, addend_b.plain, lora_width}, result, {}};
     }
 };
 

@@ -49,38 +49,47 @@ static void sort_by_expert(const Routing *routing, const float *probabilities) {
     free(next_row);
 }
 
-void route(const Routing *routing, float *probabilities, const floatX *x, const floatX *router, const float *bias,
-           const int *marks, int width) {
-    CPU_OP("route");
-    const size_t T = routing->tokens, E = routing->shape.experts, k = routing->shape.chosen;
-    READS(x, T * width);
-    READS(router, E * width);
-    READS(bias, E);
-    READS(marks, T);
-    WRITES(probabilities, T * E);
-    WRITES((char *)routing->choices, routing_bytes(routing->shape, routing->tokens));
-    float *weights = allocate(E * width, sizeof *weights);
-    load_floats(weights, router, E * width);
+// Row by row, so that a token's logits do not depend on its place in the pack.
+void multiply_into_fp32(float *out, const floatX *a, const floatX *b, int m, int n, int k) {
+    CPU_OP_ON(STREAM_COMPUTE, "router_logits", 2.0 * m * n * k);
+    READS(a, (size_t)m * k);
+    READS(b, (size_t)n * k);
+    WRITES(out, (size_t)m * n);
+    float *weights = allocate((size_t)n * k, sizeof *weights);
+    load_floats(weights, b, (size_t)n * k);
 #pragma omp parallel
     {
-        float *row = allocate(width, sizeof *row);
+        float *row = allocate(k, sizeof *row);
 #pragma omp for
-        for (size_t t = 0; t < T; t++) {
-            float *logits = probabilities + t * E;
-            int *choices = routing->choices + t * k;
-            if (marks[t] < 0) {
-                memset(logits, 0, E * sizeof *logits);
-                for (size_t j = 0; j < k; j++) choices[j] = -1;
-                continue;
-            }
-            load_floats(row, x + t * width, width);
-            for (size_t e = 0; e < E; e++) logits[e] = dot(row, weights + e * width, width) + (bias ? bias[e] : 0);
-            choose(choices, logits, routing->shape);
-            softmax(logits, (int)E, logits[choices[0]]);
+        for (size_t i = 0; i < (size_t)m; i++) {
+            load_floats(row, a + i * k, k);
+            for (size_t j = 0; j < (size_t)n; j++) out[i * n + j] = dot(row, weights + j * k, k);
         }
         free(row);
     }
     free(weights);
+}
+
+void route_by_logits(const Routing *routing, float *probabilities, const float *bias, const int *marks) {
+    CPU_OP("route");
+    const size_t T = routing->tokens, E = routing->shape.experts, k = routing->shape.chosen;
+    READS(bias, E);
+    READS(marks, T);
+    WRITES(probabilities, T * E);
+    WRITES((char *)routing->choices, routing_bytes(routing->shape, routing->tokens));
+#pragma omp parallel for
+    for (size_t t = 0; t < T; t++) {
+        float *logits = probabilities + t * E;
+        int *choices = routing->choices + t * k;
+        if (marks[t] < 0) {
+            memset(logits, 0, E * sizeof *logits);
+            for (size_t j = 0; j < k; j++) choices[j] = -1;
+            continue;
+        }
+        if (bias) add_scaled(logits, 1, bias, (int)E);
+        choose(choices, logits, routing->shape);
+        softmax(logits, (int)E, logits[choices[0]]);
+    }
     sort_by_expert(routing, probabilities);
 }
 

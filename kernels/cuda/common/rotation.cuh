@@ -50,33 +50,82 @@ struct Lines {
         }
     }
 
+    // The magnitude_bits() of the scale that this block needs: of line g where c is 0, and else of line g + 8.
+    __device__ uint32_t scale_bits() const {
+        constexpr uint32_t EIGHTHS = 0x3e003e00, MAGNITUDES = 0x7fff7fff;
+        float bounds[4] = {};
+        UNROLLED for (int j = 0; j < 4; j++) times(bounds, j, EIGHTHS, EIGHTHS, MAGNITUDES);
+        return magnitude_bits(int8_scale(threadIdx.x % 4 ? bounds[2] : bounds[0]));
+    }
+
+    // To the lines from `first_line` on of a copy in FORM, from `position` on. `scales` are those of the lane's lines.
+    template <Sweep SWEEP, unsigned FORM>
+    __device__ void cast(void *copy, int length, int first_line, int position, const float (&scales)[2]) const {
+        const int g = threadIdx.x % WARP / 4, c = threadIdx.x % 4;
+        float values[2][16];
+        rotate(values);
+        UNROLLED for (int half = 0; half < 2; half++) {
+            const size_t index = (size_t)(first_line + g + 8 * half) * length + position + 16 * c;
+            float multiplier = __frcp_rn(scales[half]), *v = values[half];
+            if constexpr (SWEEP == CAST_WITH_DITHER) {
+                uint32_t draw = random_bits(FORM, index / 16);
+                UNROLLED for (int i = 0; i < 16; i++) v[i] = fmaf(v[i], multiplier, next_dither(&draw));
+                multiplier = 1;
+            }
+            *(uint4 *)((int8_t *)copy + index) = {four_int8(v, multiplier), four_int8(v + 4, multiplier),
+                                                  four_int8(v + 8, multiplier), four_int8(v + 12, multiplier)};
+        }
+    }
+
     // They are the lines from `first_line` on of x's copy in FORM, from `position` on.
     template <Sweep SWEEP, unsigned FORM>
     __device__ void finish(const Tensor &x, int first_line, int position) const {
         const Operand &to = FORM == FORM_BY_ROWS ? x.by_rows : x.by_columns;
         const int g = threadIdx.x % WARP / 4, c = threadIdx.x % 4, length = FORM == FORM_BY_ROWS ? x.columns : x.rows;
         if constexpr (SWEEP == MEASURE) {
-            constexpr uint32_t EIGHTHS = 0x3e003e00, MAGNITUDES = 0x7fff7fff;
-            float bounds[4] = {};
-            UNROLLED for (int j = 0; j < 4; j++) times(bounds, j, EIGHTHS, EIGHTHS, MAGNITUDES);
-            const float scale = int8_scale(c ? bounds[2] : bounds[0]);
-            if (c < 2) atomicMax((unsigned *)to.scales + first_line + g + 8 * c, magnitude_bits(scale));
+            const uint32_t bits = scale_bits();
+            if (c < 2) atomicMax((unsigned *)to.scales + first_line + g + 8 * c, bits);
         } else {
             const float scales[] = {__ldg(to.scales + first_line + g), __ldg(to.scales + first_line + g + 8)};
-            float values[2][16];
-            rotate(values);
-            UNROLLED for (int half = 0; half < 2; half++) {
-                const size_t index = (size_t)(first_line + g + 8 * half) * length + position + 16 * c;
-                float multiplier = __frcp_rn(scales[half]), *v = values[half];
-                if constexpr (SWEEP == CAST_WITH_DITHER) {
-                    uint32_t draw = random_bits(FORM, index / 16);
-                    UNROLLED for (int i = 0; i < 16; i++) v[i] = fmaf(v[i], multiplier, next_dither(&draw));
-                    multiplier = 1;
-                }
-                *(uint4 *)((int8_t *)to.data + index) = {four_int8(v, multiplier), four_int8(v + 4, multiplier),
-                                                         four_int8(v + 8, multiplier), four_int8(v + 12, multiplier)};
-            }
+            cast<SWEEP, FORM>(to.data, length, first_line, position, scales);
         }
+    }
+};
+
+// A warp's square of ROTATION rows and columns of a copy by rows. H is its own inverse, so H times the bytes,
+// transposed, is the square turned back and transposed. An integer product gives that in the layout of Lines.
+struct ByteSquare {
+    uint4 bytes[8];
+    Floats scales[2];
+
+    __device__ void load_from(const Tensor &x, int top, int left) {
+        const int g = threadIdx.x % WARP / 4, c = threadIdx.x % 4;
+        // Product i gives lane c the rows 16 c + 2 i and the next.
+        UNROLLED for (int i = 0; i < 8; i++) {
+            const size_t row = top + g / 2 * 16 + 2 * i + g % 2;
+            bytes[i] = *(const uint4 *)((const int8_t *)x.by_rows.data + row * x.columns + left + 16 * c);
+        }
+        UNROLLED for (int i = 0; i < 2; i++) scales[i] = load(x.by_rows.scales + top + 16 * c + 8 * i) * 0.125f;
+    }
+
+    // The 16 columns from 16 * group on.
+    __device__ Lines columns(int group) const {
+        // Word w of a lane's bytes meets 8 H[16 group + 8 half + g][16 c + 4 w + 0..3].
+        constexpr uint32_t NEGATE = 0xfefefefe;
+        const int g = threadIdx.x % WARP / 4, c = threadIdx.x % 4;
+        const uint32_t by_low_bits = 0x01010101 ^ (g & 1 ? 0xfe00fe00 : 0) ^ (g & 2 ? 0xfefe0000 : 0);
+        const uint32_t even = by_low_bits ^ (__popc(group & c) % 2 ? NEGATE : 0), odd = even ^ (g & 4 ? NEGATE : 0);
+        const uint32_t first_words[] = {even, even, odd, odd}, last_words[] = {even, even ^ NEGATE, odd, odd ^ NEGATE};
+        Lines lines;
+        UNROLLED for (int i = 0; i < 8; i++) {
+            int d[4] = {};
+            warp_product_int8(d, first_words, bytes[i].x, bytes[i].y);
+            warp_product_int8(d, last_words, bytes[i].z, bytes[i].w);
+            const float upper = scales[i / 4][2 * i % 8], lower = scales[i / 4][2 * i % 8 + 1];
+            lines.pairs[0][i] = pack_pair((float)d[0] * upper, (float)d[1] * lower);
+            lines.pairs[1][i] = pack_pair((float)d[2] * upper, (float)d[3] * lower);
+        }
+        return lines;
     }
 };
 

@@ -51,43 +51,21 @@ static __global__ void __launch_bounds__(ROTATING_THREADS, SWEEP == MEASURE ? 6 
     }
 }
 
-// A warp takes a square of ROTATION rows and columns, and needs no shared memory. H is its own inverse, so H times the
-// bytes, transposed, is the square turned back and transposed. An integer product gives that in the layout of Lines.
+// A warp takes a ByteSquare, and needs no shared memory.
 static constexpr int SQUARES_ACROSS = 4;  // in a block, which has two such rows
 
 template <Sweep SWEEP>
 static __global__ void __launch_bounds__(ROTATING_THREADS, SWEEP == MEASURE ? 3 : 2)
     from_rows_kernel(Tensor x, unsigned) {
     const TilePlace place(SWEEP, SQUARES_ACROSS * ROTATION);
-    const int warp = threadIdx.x / WARP, g = threadIdx.x % WARP / 4, c = threadIdx.x % 4;
+    const int warp = threadIdx.x / WARP;
     const int top = place.row + warp / SQUARES_ACROSS * ROTATION,
               left = place.column + warp % SQUARES_ACROSS * ROTATION;
     if (top >= x.rows || left >= x.columns) return;
-    // Product i gives lane c the rows 16 c + 2 i and the next.
-    uint4 bytes[8];
-    UNROLLED for (int i = 0; i < 8; i++) {
-        const size_t row = top + g / 2 * 16 + 2 * i + g % 2;
-        bytes[i] = *(const uint4 *)((const int8_t *)x.by_rows.data + row * x.columns + left + 16 * c);
-    }
-    const Floats scales[] = {load(x.by_rows.scales + top + 16 * c) * 0.125f,
-                             load(x.by_rows.scales + top + 16 * c + 8) * 0.125f};
-
-    // Word w of a lane's bytes meets 8 H[16 group + 8 half + g][16 c + 4 w + 0..3].
-    constexpr uint32_t NEGATE = 0xfefefefe;
-    const uint32_t by_low_bits = 0x01010101 ^ (g & 1 ? 0xfe00fe00 : 0) ^ (g & 2 ? 0xfefe0000 : 0);
+    ByteSquare square;
+    square.load_from(x, top, left);
     UNROLLED for (int group = 0; group < 4; group++) {
-        const uint32_t even = by_low_bits ^ (__popc(group & c) % 2 ? NEGATE : 0), odd = even ^ (g & 4 ? NEGATE : 0);
-        const uint32_t first_words[] = {even, even, odd, odd}, last_words[] = {even, even ^ NEGATE, odd, odd ^ NEGATE};
-        Lines lines;
-        UNROLLED for (int i = 0; i < 8; i++) {
-            int d[4] = {};
-            warp_product_int8(d, first_words, bytes[i].x, bytes[i].y);
-            warp_product_int8(d, last_words, bytes[i].z, bytes[i].w);
-            const float upper = scales[i / 4][2 * i % 8], lower = scales[i / 4][2 * i % 8 + 1];
-            lines.pairs[0][i] = pack_pair((float)d[0] * upper, (float)d[1] * lower);
-            lines.pairs[1][i] = pack_pair((float)d[2] * upper, (float)d[3] * lower);
-        }
-        lines.finish<SWEEP, FORM_BY_COLUMNS>(x, left + 16 * group, top);
+        square.columns(group).finish<SWEEP, FORM_BY_COLUMNS>(x, left + 16 * group, top);
     }
 }
 

@@ -2,7 +2,7 @@
 // nothing else take it from there while the tensor cores work on the next.
 #pragma once
 
-#include "kernels/cuda/common/swiglu.cuh"
+#include "kernels/cuda/common/weighted_swiglu.cuh"
 #include "kernels/cuda/matmul/hopper_instructions.cuh"
 #include "kernels/product.h"
 
@@ -13,11 +13,12 @@ constexpr int TILE_M = 128, TILE_N = 256;
 // A Result, as the kernel's argument.
 struct Ending {
     Epilogue kind;
-    int rows, columns;  // of `out`. With SwiGLU, either way, those of `hidden`
-    bf16 *out;          // the product, or hidden. It may be NULL under EPILOGUE_SWIGLU
+    int columns;  // of `out`. With SwiGLU, either way, those of `hidden`
+    bf16 *out;    // the product, or hidden. It may be NULL under EPILOGUE_SWIGLU
     bf16 *d_gate_up;
     float *out_maximum, *gradient_maximum;
     Operand gate_up;  // its kept form
+    RowWeights weights;
 
     // Under EPILOGUE_SWIGLU a tile is gate's columns, and then the same ones of up.
     __host__ __device__ int tile_columns() const { return kind == EPILOGUE_SWIGLU ? TILE_N / 2 : TILE_N; }
@@ -30,8 +31,9 @@ struct FinishedTile {
     DEVICE Packed &at(int row, int vector) { return vectors[row][vector ^ (row % 8)]; }  // against bank conflicts
 };
 
-// One of the finishing warps. A tile starts at (top, left) of `out`.
-template <Format FORMAT>  // of the product
+// One of the finishing warps. A tile starts at (top, left) of `out`. FORMAT is the product's, and SwiGLU may be
+// WEIGHTED.
+template <Format FORMAT, bool WEIGHTED>
 struct Finisher {
     // The one format that gate and up can be kept in beside such a product, if they are not plain.
     static constexpr Format ROUNDED = FORMAT == FORMAT_E4M3 ? FORMAT_E4M3_BLOCKS : FORMAT_INT8_BLOCKS;
@@ -40,6 +42,7 @@ struct Finisher {
     FinishedTile &tile;
     const int warp, lane;
     Maximum of_out, of_gradient;
+    int bottom;  // the tile's rows from here on are not stored
 
     DEVICE void store(bf16 *to, Packed values, Maximum &maximum) {
         if constexpr (FORMAT == FORMAT_E4M3) maximum.see(values);
@@ -50,7 +53,7 @@ struct Finisher {
     template <typename Load, typename Work>
     DEVICE void for_each_row(int top, Load load, Work work) {
         constexpr int STRIDE = FINISHING_WARPS * BATCH;
-        const int rows = min(TILE_M, ending.rows - top);
+        const int rows = min(TILE_M, bottom - top);
         decltype(load(0)) next[BATCH];
         UNROLLED for (int b = 0; b < BATCH; b++) next[b] = load(top + min(warp * BATCH + b, rows - 1));
 #pragma unroll 1
@@ -81,17 +84,32 @@ struct Finisher {
         const unsigned width = ending.columns, vector = lane % 16, column = left + vector * VECTOR;
         for (int r = 2 * warp + lane / 16; r < TILE_M; r += 2 * FINISHING_WARPS) {
             const unsigned row = top + r;
-            const bool exists = row < ending.rows && column < width;
+            const bool exists = row < bottom && column < width;
             Packed gate = {}, up = {};
             if (exists) gate = tile.at(r, vector), up = tile.at(r, 16 + vector);
-            const Packed hidden = swiglu_of(gate, up);
+            const Packed hidden = WEIGHTED
+                                      ? weighted_swiglu_of(gate, up, exists ? __ldg(ending.weights.values + row) : 0)
+                                      : swiglu_of(gate, up);
             KeptPlace<KEPT>{ending.gate_up, row, column, width}.store(gate, up, exists);
             if (exists && ending.out) store(ending.out + (size_t)row * width + column, hidden, of_out);
         }
     }
 
     template <Format KEPT>
+    DEVICE void weighted_d_swiglu_rows(int top, int left) {
+        if (left >= ending.columns) return;
+        const WeightedSpan<KEPT> span = {ending.gate_up, ending.weights, (unsigned)ending.columns,
+                                         (unsigned)left + lane * VECTOR};
+        for_each_row(
+            top, [&](int row) { return span.load(row); },
+            [&](int row, Packed d_hidden, const auto &loaded) {
+                span.store_gradients(ending.d_gate_up, ending.out, row, d_hidden, loaded);
+            });
+    }
+
+    template <Format KEPT>
     DEVICE void d_swiglu_rows(int top, int left) {
+        if (WEIGHTED) return weighted_d_swiglu_rows<KEPT>(top, left);
         using Kept = KeptPlace<KEPT>;
         struct GateUp {
             Packed gate, up;
@@ -113,7 +131,8 @@ struct Finisher {
             });
     }
 
-    DEVICE void finish(int top, int left) {
+    DEVICE void finish(int top, int left, int tile_bottom) {
+        bottom = tile_bottom;
         const bool plain = ending.gate_up.format == FORMAT_FLOATX;
         switch (ending.kind) {
             case EPILOGUE_STORE: return store_rows<false>(top, left);

@@ -7,32 +7,18 @@
 //     3 warps   finish the tile before: see hopper_epilogues.cuh
 //
 // Two blocks form a cluster, one above the other. They need the same columns of b, so each loads half of them for both.
+//
+// The experts' products are the same kernel on another list of tiles: see hopper_tiles.cuh. An expert has few rows, and
+// tall clusters would be a quarter empty. So there the blocks lie side by side, and each loads half of a for both.
 #include <dlfcn.h>
 
-#include "kernels/cuda/matmul/hopper_epilogues.cuh"
+#include "kernels/cuda/matmul/hopper_tiles.cuh"
 #include "kernels/cuda/matmul/own_products.cuh"
 
-// An operand arrives in panels of 64 lines of 128 bytes. A line runs along the sum, or across it if the operand is
-// STRIDED, which only bf16 can be. Either way a panel covers 64 rows or columns of the result.
-static constexpr int PANEL = 64, LINE_BYTES = 128, PANEL_BYTES = PANEL * LINE_BYTES;
-static constexpr int STAGES = 3, THREADS = (9 + FINISHING_WARPS) * WARP, CLUSTER = 2, STEP_BYTES = 32;
+static constexpr int STAGES = 3, THREADS = (9 + FINISHING_WARPS) * WARP;
 
 // That cover 128 rows or columns. Unless they are strided, two panels are one box for the copy engine.
 HOST_DEVICE constexpr int boxes_in_half(bool strided) { return strided ? 2 : 1; }
-
-struct Operands {
-    CUtensorMap a, b;
-    int steps;  // of STEP_BYTES along the sum
-    __device__ int stages() const { return CEIL_DIV(steps, LINE_BYTES / STEP_BYTES); }
-};
-
-struct Job {
-    Operands main, addend;
-    const float *a_scales, *b_scales;
-    int m, n;
-    int tiles_down, tiles_across;  // of a cluster
-    Ending ending;
-};
 
 struct Stage {
     char a[TILE_M / PANEL][PANEL_BYTES], b[TILE_N / PANEL][PANEL_BYTES];
@@ -44,6 +30,7 @@ struct TileScales {
 
 static constexpr size_t SHARED_BYTES =
     STAGES * sizeof(Stage) + TILE_M * TILE_N * sizeof(bf16) + 4 * sizeof(TileScales) + 64;
+static constexpr size_t TABLE_BYTES = 2 * (MAX_EXPERTS + 1) * sizeof(int);
 
 #if HOPPER_INSTRUCTIONS
 
@@ -52,30 +39,9 @@ struct Shared {
     FinishedTile finished;
     TileScales scales[2][2];  // of each warpgroup, for even and odd tiles
     Barrier loaded[STAGES], used[STAGES], tile_stored, tile_taken;
+    ExpertTable table;  // a dense product is launched without it
 };
-static_assert(sizeof(Shared) == SHARED_BYTES);
-
-// The block's tiles, in order.
-struct Tiles {
-    static constexpr int BAND = 8;  // tiles down that are finished before the next start, so they share a and b in L2
-    const Job &job;
-    int index = blockIdx.x / CLUSTER, parity = 0, top, left;
-
-    DEVICE bool exist() {
-        const int per_band = BAND * job.tiles_across, first = index / per_band * BAND;
-        if (index >= job.tiles_down * job.tiles_across) return false;
-        const int height = min(BAND, job.tiles_down - first), within = index % per_band;
-        top = ((first + within % height) * CLUSTER + blockIdx.x % CLUSTER) * TILE_M;
-        left = within / height * job.ending.tile_columns();
-        return true;
-    }
-    DEVICE void next() { index += gridDim.x / CLUSTER, parity ^= 1; }
-
-    // The product's column at which either half of the tile starts.
-    DEVICE int column_of(int half) const {
-        return left + half * (job.ending.kind == EPILOGUE_SWIGLU ? job.ending.columns : TILE_N / 2);
-    }
-};
+static_assert(offsetof(Shared, table) == SHARED_BYTES && sizeof(ExpertTable) == TABLE_BYTES);
 
 struct Ring {
     int stage = 0, parity = 0;
@@ -85,24 +51,40 @@ struct Ring {
 };
 
 template <bool STRIDED>
-DEVICE int2 corner_of(int first, int turn) {
-    return STRIDED ? int2{first * (int)sizeof(bf16), turn * PANEL} : int2{turn * LINE_BYTES, first};
+DEVICE int2 corner_of(int first, int turn, int first_line) {
+    return STRIDED ? int2{first * (int)sizeof(bf16), first_line + turn * PANEL}
+                   : int2{turn * LINE_BYTES, first_line + first};
 }
 
-template <bool A_STRIDED, bool B_STRIDED>
-DEVICE void load_operands(Shared &s, Ring &ring, const Operands &operands, const Tiles &tile, bool backwards) {
-    const int half = blockIdx.x % CLUSTER, column = tile.column_of(half), turns = operands.stages();
+template <bool A_STRIDED, bool B_STRIDED, Grouping GROUPING>
+DEVICE void load_operands(Shared &s, Ring &ring, const Operands &operands, const Tiles<GROUPING> &tile, int turns,
+                          bool backwards) {
+    const int half = blockIdx.x % CLUSTER;
+    const int b_line = GROUPING == GROUPED_ROWS ? tile.expert * operands.b_lines : tile.first_line;
     for (int i = 0; i < turns; i++, ring.next()) {
         const int turn = backwards ? turns - 1 - i : i;
         Stage &stage = s.stages[ring.stage];
         Barrier *loaded = &s.loaded[ring.stage];
+        auto a_corner = [&](int panel) {
+            return corner_of<A_STRIDED>(tile.top + panel * PANEL, turn, tile.first_line);
+        };
+        auto b_corner = [&](int of_half, int p) {
+            return corner_of<B_STRIDED>(tile.column_of(of_half) + p * PANEL, turn, b_line);
+        };
         s.used[ring.stage].wait(ring.parity ^ 1);
         loaded->arrive_and_announce(sizeof(Stage));
-        UNROLLED for (int p = 0; p < boxes_in_half(A_STRIDED); p++) {
-            copy_box<false>(stage.a[p], &operands.a, corner_of<A_STRIDED>(tile.top + p * PANEL, turn), loaded);
-        }
-        UNROLLED for (int p = 0; p < boxes_in_half(B_STRIDED); p++) {
-            copy_box<true>(stage.b[2 * half + p], &operands.b, corner_of<B_STRIDED>(column + p * PANEL, turn), loaded);
+        if constexpr (GROUPING == GROUPED_ROWS) {
+            copy_box<true>(stage.a[half], &operands.a, a_corner(half), loaded);
+            UNROLLED for (int p = 0; p < 4; p += 2 / boxes_in_half(B_STRIDED)) {
+                copy_box<false>(stage.b[p], &operands.b, b_corner(p / 2, p % 2), loaded);
+            }
+        } else {
+            UNROLLED for (int p = 0; p < boxes_in_half(A_STRIDED); p++) {
+                copy_box<false>(stage.a[p], &operands.a, a_corner(p), loaded);
+            }
+            UNROLLED for (int p = 0; p < boxes_in_half(B_STRIDED); p++) {
+                copy_box<true>(stage.b[2 * half + p], &operands.b, b_corner(half, p), loaded);
+            }
         }
     }
 }
@@ -153,6 +135,18 @@ struct Multiplier {
         release(before);
     }
 
+    // Where the warpgroup's part of a tile is empty. No product keeps its warps in step then, so only those threads
+    // that release a stage wait for it, and the others wait for them.
+    DEVICE void skip(int turns) {
+        for (int turn = 0; turn < turns; turn++, ring.next()) {
+            if (thread < CLUSTER) s.loaded[ring.stage].wait(ring.parity);
+            __syncwarp();
+            release(ring.stage);
+        }
+        __syncwarp();
+        barrier_wait(1 + group, 128);
+    }
+
     // An addend's sum is short, so it takes only the steps that it needs.
     template <bool B_STRIDED>
     DEVICE void add(int steps) {
@@ -168,12 +162,13 @@ struct Multiplier {
         }
     }
 
-    DEVICE void start_loading_scales(const Tiles &tile) {
+    template <Grouping GROUPING>
+    DEVICE void start_loading_scales(const Tiles<GROUPING> &tile) {
         const Job &job = tile.job;
         TileScales &scales = s.scales[group][tile.parity];
         UNROLLED for (int half = 0; half < 2; half++) {
             copy_async<4>(&scales.of_columns[half * 128 + thread],
-                          job.b_scales + min(tile.column_of(half) + thread, job.n - 1), true);
+                          job.b_scales + tile.expert * job.n + min(tile.column_of(half) + thread, job.n - 1), true);
         }
         if (thread < PANEL)
             copy_async<4>(&scales.of_rows[thread], job.a_scales + min(tile.top + group * PANEL + thread, job.m - 1),
@@ -182,8 +177,8 @@ struct Multiplier {
     }
 
     // Sums 4 j to 4 j + 3 are at columns 8 j + 2 (lane % 4) and the next, of the warp's rows lane / 4 and 8 below.
-    DEVICE void scale_integers(const Tiles &tile) {
-        const TileScales &scales = s.scales[group][tile.parity];
+    DEVICE void scale_integers(int parity) {
+        const TileScales &scales = s.scales[group][parity];
         wait_copies();
         barrier_wait(1 + group, 128);
         const int row = thread / WARP * 16 + thread % WARP / 4;
@@ -214,7 +209,7 @@ struct Multiplier {
 };
 
 // The registers are shared out anew: 176 for a thread that multiplies, and 128 for the others.
-template <Format FORMAT, Direction DIRECTION>
+template <Format FORMAT, Direction DIRECTION, Grouping GROUPING>
 static __global__ __cluster_dims__(CLUSTER) __maxnreg__(160) void product_kernel(const __grid_constant__ Job job) {
     constexpr bool ADDEND_STRIDED = DIRECTION == PRODUCT_D_INPUT;
     constexpr bool A_STRIDED = FORMAT == FORMAT_FLOATX && DIRECTION == PRODUCT_D_WEIGHT;
@@ -226,17 +221,23 @@ static __global__ __cluster_dims__(CLUSTER) __maxnreg__(160) void product_kernel
         s.tile_stored.start(8), s.tile_taken.start(FINISHING_WARPS);
         publish_barriers();
     }
+    if constexpr (GROUPING != DENSE) s.table.fill<GROUPING>(job.experts);
     cluster_sync();
 
     if (warp < 8) {
         raise_registers_to<176>();
         Multiplier multiplier = {s, warp / 4, (int)threadIdx.x % 128, {}, {}};
         const float scale = FORMAT == FORMAT_E4M3 ? *job.a_scales * *job.b_scales : 1;
-        for (Tiles tile = {job}; tile.exist(); tile.next()) {
-            if constexpr (FORMAT == FORMAT_INT8) multiplier.start_loading_scales(tile);
+        for (Tiles<GROUPING> tile = {job, s.table}; tile.exist(); tile.next()) {
             UNROLLED for (uint32_t &sum : multiplier.d) sum = 0, pin(sum);
-            multiplier.multiply<FORMAT, A_STRIDED, B_STRIDED>(job.main.stages());
-            if constexpr (FORMAT == FORMAT_INT8) multiplier.scale_integers(tile);
+            const bool in_result = tile.top + multiplier.group * PANEL < tile.bottom && tile.left < job.ending.columns;
+            if (GROUPING == DENSE || __shfl_sync(~0u, in_result && tile.turns > 0, 0)) {
+                if constexpr (FORMAT == FORMAT_INT8) multiplier.start_loading_scales(tile);
+                multiplier.multiply<FORMAT, A_STRIDED, B_STRIDED>(tile.turns);
+                if constexpr (FORMAT == FORMAT_INT8) multiplier.scale_integers(tile.parity);
+            } else {
+                multiplier.skip(tile.turns);
+            }
             if constexpr (FORMAT == FORMAT_E4M3) {
                 UNROLLED for (uint32_t &sum : multiplier.d) sum = __float_as_uint(__uint_as_float(sum) * scale),
                                                             pin(sum);
@@ -247,21 +248,23 @@ static __global__ __cluster_dims__(CLUSTER) __maxnreg__(160) void product_kernel
     } else {
         lower_registers_to<128>();
         if (warp > 8) {
-            Finisher<FORMAT> finisher = {job.ending, s.finished, warp - 9, lane, {}, {}};
-            for (Tiles tile = {job}; tile.exist(); tile.next()) {
+            Finisher<FORMAT, GROUPING == GROUPED_ROWS> finisher = {job.ending, s.finished, warp - 9, lane, {}, {}, 0};
+            for (Tiles<GROUPING> tile = {job, s.table}; tile.exist(); tile.next()) {
                 s.tile_stored.wait(tile.parity);
-                finisher.finish(tile.top, tile.left);
+                finisher.finish(tile.rows_before() + tile.top, tile.left, tile.rows_before() + tile.bottom);
                 __syncwarp();
                 if (lane == 0) s.tile_taken.arrive();
             }
             finisher.of_out.raise(job.ending.out_maximum);
             finisher.of_gradient.raise(job.ending.gradient_maximum);
-        } else if (lane == 0) {
+        } else if (lane == 0 || GROUPING == GROUPED_ROWS) {
             Ring ring;
-            for (Tiles tile = {job}; tile.exist(); tile.next()) {
+            for (Tiles<GROUPING> tile = {job, s.table}; tile.exist(); tile.next()) {
+                if (lane > 0) continue;  // they only help to find the tile's expert
                 // Integers add up alike in any order, so every other tile starts at the end that is still in L2.
-                load_operands<A_STRIDED, B_STRIDED>(s, ring, job.main, tile, FORMAT == FORMAT_INT8 && tile.parity);
-                load_operands<false, ADDEND_STRIDED>(s, ring, job.addend, tile, false);
+                load_operands<A_STRIDED, B_STRIDED>(s, ring, job.main, tile, tile.turns,
+                                                    GROUPING == DENSE && FORMAT == FORMAT_INT8 && tile.parity);
+                load_operands<false, ADDEND_STRIDED>(s, ring, job.addend, tile, job.addend.stages(), false);
             }
         }
     }
@@ -271,7 +274,7 @@ static __global__ __cluster_dims__(CLUSTER) __maxnreg__(160) void product_kernel
 
 #else
 
-template <Format, Direction>
+template <Format, Direction, Grouping>
 static __global__ void product_kernel(const __grid_constant__ Job) {}
 
 #endif
@@ -282,12 +285,12 @@ static __global__ void product_kernel(const __grid_constant__ Job) {}
 static size_t element_bytes(Operand x) { return x.format == FORMAT_FLOATX ? sizeof(bf16) : 1; }
 
 // The driver's function, found at run time so that the program starts, and says what it lacks, without a driver.
-static CUtensorMap panels_of(Operand x, size_t across, size_t k, bool strided) {
-    const size_t lines = strided ? k : across, line_bytes = (strided ? across : k) * element_bytes(x);
+static CUtensorMap panels_of(Operand x, size_t across, size_t k, bool strided, int matrices, uint32_t box_panels) {
+    const size_t lines = matrices * (strided ? k : across), line_bytes = (strided ? across : k) * element_bytes(x);
     static auto encode =
         (decltype(&cuTensorMapEncodeTiled))dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuTensorMapEncodeTiled");
     const uint64_t sizes[] = {line_bytes, lines};
-    const uint32_t box[] = {LINE_BYTES, 2u * PANEL / boxes_in_half(strided)}, steps[] = {1, 1};
+    const uint32_t box[] = {LINE_BYTES, box_panels * PANEL}, steps[] = {1, 1};
     CUtensorMap map;
     if (!encode || encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, x.data, sizes, &sizes[0], box, steps,
                           CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
@@ -297,16 +300,24 @@ static CUtensorMap panels_of(Operand x, size_t across, size_t k, bool strided) {
     return map;
 }
 
-static Operands operands_of(Operand a, Operand b, size_t m, size_t n, size_t k, Direction direction) {
-    const bool plain = a.format == FORMAT_FLOATX;
-    return {panels_of(a, m, k, plain && direction == PRODUCT_D_WEIGHT),
-            panels_of(b, n, k, plain && direction != PRODUCT_FORWARD), (int)CEIL_DIV(k * element_bytes(a), STEP_BYTES)};
+static Grouping grouping_of(const Product &p) {
+    return p.experts.count == 0 ? DENSE : p.direction == PRODUCT_D_WEIGHT ? GROUPED_SUM : GROUPED_ROWS;
+}
+
+// A box of b may reach into the next expert's matrix. Those lines meet zeros in a, or columns that are not stored.
+static Operands operands_of(const Product &p, Operand a, Operand b, int k) {
+    const bool plain = a.format == FORMAT_FLOATX, stacked = grouping_of(p) == GROUPED_ROWS;
+    const bool a_strided = plain && p.direction == PRODUCT_D_WEIGHT,
+               b_strided = plain && p.direction != PRODUCT_FORWARD;
+    return {panels_of(a, p.m, k, a_strided, 1, stacked ? 1 : 2 / boxes_in_half(a_strided)),
+            panels_of(b, p.n, k, b_strided, stacked ? p.experts.count : 1, 2 / boxes_in_half(b_strided)),
+            (int)CEIL_DIV(k * element_bytes(a), STEP_BYTES), b_strided ? k : p.n};
 }
 
 // Also marks what will be ready.
 static Ending ending_of(const Product &p) {
     const Result &result = p.result;
-    Ending ending = {result.kind, p.m, p.n, result.product->plain, nullptr, nullptr, nullptr, {}};
+    Ending ending = {result.kind, p.n, result.product->plain, nullptr, nullptr, nullptr, {}, result.weights};
     result.product->ready = FORM_PLAIN;
     if (result.kind == EPILOGUE_SWIGLU) {
         const Tensor hidden = to_fill(result.out);
@@ -336,29 +347,36 @@ bool hopper_takes(const Product &p) {
 }
 
 template <Format FORMAT>
-static auto kernel_for(Direction direction) {
+static auto kernel_for(const Product &p) {
+    if constexpr (FORMAT != FORMAT_E4M3) {
+        if (grouping_of(p) == GROUPED_SUM) return product_kernel<FORMAT_FLOATX, PRODUCT_D_WEIGHT, GROUPED_SUM>;
+        if (grouping_of(p) == GROUPED_ROWS) {
+            return p.direction == PRODUCT_FORWARD ? product_kernel<FORMAT, PRODUCT_FORWARD, GROUPED_ROWS>
+                                                  : product_kernel<FORMAT, PRODUCT_D_INPUT, GROUPED_ROWS>;
+        }
+    }
     // In 8 bits the directions differ only in how an addend lies, and a weight's gradient has none.
     constexpr Direction OF_WEIGHT = FORMAT == FORMAT_FLOATX ? PRODUCT_D_WEIGHT : PRODUCT_FORWARD;
-    return direction == PRODUCT_FORWARD   ? product_kernel<FORMAT, PRODUCT_FORWARD>
-           : direction == PRODUCT_D_INPUT ? product_kernel<FORMAT, PRODUCT_D_INPUT>
-                                          : product_kernel<FORMAT, OF_WEIGHT>;
+    return p.direction == PRODUCT_FORWARD   ? product_kernel<FORMAT, PRODUCT_FORWARD, DENSE>
+           : p.direction == PRODUCT_D_INPUT ? product_kernel<FORMAT, PRODUCT_D_INPUT, DENSE>
+                                            : product_kernel<FORMAT, OF_WEIGHT, DENSE>;
 }
 
 void hopper_product(const Product &p, int sms) {
+    const Grouping grouping = grouping_of(p);
     Job job = {};
-    job.main = operands_of(p.a, p.b, p.m, p.n, p.k, p.direction);
-    if (p.addend.k > 0) {
-        job.addend =
-            operands_of(plain_operand(p.addend.a), plain_operand(p.addend.b), p.m, p.n, p.addend.k, p.direction);
-    }
-    job.a_scales = p.a.scales, job.b_scales = p.b.scales, job.m = p.m, job.n = p.n;
+    job.main = operands_of(p, p.a, p.b, p.k);
+    if (p.addend.k > 0) job.addend = operands_of(p, plain_operand(p.addend.a), plain_operand(p.addend.b), p.addend.k);
+    job.a_scales = p.a.scales, job.b_scales = p.b.scales, job.m = p.m, job.n = p.n, job.experts = p.experts;
     job.ending = ending_of(p);
-    job.tiles_down = CEIL_DIV(p.m, CLUSTER * TILE_M);
-    job.tiles_across = CEIL_DIV(job.ending.columns, job.ending.tile_columns());
+    job.tiles_down = CEIL_DIV(p.m, (grouping == GROUPED_ROWS ? 1 : CLUSTER) * TILE_M);
+    job.tiles_across =
+        CEIL_DIV(job.ending.columns, (grouping == GROUPED_ROWS ? CLUSTER : 1) * job.ending.tile_columns());
 
-    const int clusters = (int)MIN((long)job.tiles_down * job.tiles_across, MAX(sms / CLUSTER, 1));
-    auto kernel = p.a.format == FORMAT_FLOATX ? kernel_for<FORMAT_FLOATX>(p.direction)
-                  : p.a.format == FORMAT_E4M3 ? kernel_for<FORMAT_E4M3>(p.direction)
-                                              : kernel_for<FORMAT_INT8>(p.direction);
-    launch(kernel, clusters * CLUSTER, THREADS, SHARED_BYTES, job);
+    const long tiles = (long)job.tiles_down * job.tiles_across * (grouping == GROUPED_SUM ? p.experts.count : 1);
+    auto kernel = p.a.format == FORMAT_FLOATX ? kernel_for<FORMAT_FLOATX>(p)
+                  : p.a.format == FORMAT_E4M3 ? kernel_for<FORMAT_E4M3>(p)
+                                              : kernel_for<FORMAT_INT8>(p);
+    launch(kernel, (int)MIN(tiles, MAX(sms / CLUSTER, 1)) * CLUSTER, THREADS,
+           SHARED_BYTES + (grouping == DENSE ? 0 : TABLE_BYTES), job);
 }
