@@ -8,8 +8,15 @@
 
 BEGIN_C_LINKAGE
 
-// Ops run on the compute stream unless they take a stream. Collectives run on the other.
-typedef enum { STREAM_COMPUTE, STREAM_COLLECTIVE, N_STREAMS } Stream;
+typedef enum {
+    STREAM_COMPUTE,     // every op that takes no stream
+    STREAM_COLLECTIVE,  // units on their way here, from the other ranks or from the host, and gradients on their way out
+    STREAM_INPUTS,      // the layers' inputs, to the host and back
+    STREAM_UPLOAD,      // optimizer state that lives on the host passes through these three in turn
+    STREAM_UPDATE,
+    STREAM_DOWNLOAD,
+    N_STREAMS
+} Stream;
 
 typedef struct {
     const char *backend;  // "cuda" or "cpu"
@@ -47,6 +54,11 @@ void device_synchronize(void);
 void device_copy_aside(void *out, const void *in, size_t bytes);  // to or from the host; returns when it is done
 bool host_pin(void *memory, size_t bytes);  // if it can: copies within one pinned range then run at the link's speed
 void host_unpin(void *memory);
+
+// Between the device and one pinned range, in either direction. It returns at once.
+void pinned_copy(void *out, const void *in, size_t bytes, Stream stream);
+// The address by which ops reach `memory`, which is the device's or pinned. Pinned bytes cross the bus at each access.
+void *device_address(void *memory);
 
 typedef struct Event Event;
 Event *event_create(bool timed);

@@ -284,7 +284,7 @@ typedef struct {
 // w is the master weight of kernels/numbers.h; fp32 builds have no low_bits. The update uses m and v before rounding.
 // Unless NULL, *maximum is raised to that of the new weights.
 void adamw(floatX *weight, float *maximum, int8_t *low_bits, floatX *m, floatX *v, const floatX *gradient, size_t n,
-           AdamStep step, Noise noise);
+           AdamStep step, Noise noise, Stream stream);
 void adamw_fp32(float *weight, float *m, float *v, const float *gradient, size_t n, AdamStep step);
 
 // out[i] = scale * random_signed_unit(noise.key, noise.first_index + i): a benchmark's weights.

@@ -8,8 +8,8 @@ static inline void update(float *weight, float *m, float *v, float gradient, con
 }
 
 void adamw(floatX *weight, float *maximum, int8_t *low_bits, floatX *m, floatX *v, const floatX *gradient, size_t n,
-           AdamStep step, Noise noise) {
-    CPU_OP("adamw");
+           AdamStep step, Noise noise, Stream stream) {
+    CPU_OP_ON(stream, "adamw", 0);
     READS(gradient, n);
     WRITES(weight, n);
     WRITES(low_bits, n);

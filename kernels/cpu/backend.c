@@ -79,7 +79,11 @@ void device_copy_aside(void *out, const void *in, size_t bytes) { memcpy(out, in
 
 bool host_pin(void *memory, size_t bytes) {
     (void)memory, (void)bytes;
-    return false;
+    return true;
 }
 
 void host_unpin(void *memory) { (void)memory; }
+
+void pinned_copy(void *out, const void *in, size_t bytes, Stream stream) { copy("pinned_copy", out, in, bytes, stream); }
+
+void *device_address(void *memory) { return memory; }

@@ -21,28 +21,38 @@ typedef struct {
     const char *op;
 } Access;
 
-// A stream's accesses, oldest first, that the other stream may not have waited for yet.
+// A stream's accesses, oldest first, that another stream may not have waited for yet.
 typedef struct {
     Access *items;
     size_t count, capacity;
 } AccessList;
 
-_Static_assert(N_STREAMS == 2, "each stream is checked against one other");
 static Clock clocks[N_STREAMS];
 static AccessList unordered[N_STREAMS];
 static Stream current_stream;
 static const char *current_op;
 
-static Stream other_than(Stream stream) { return stream == STREAM_COMPUTE ? STREAM_COLLECTIVE : STREAM_COMPUTE; }
-
 static void merge_clock(Stream stream, const Clock *clock) {
-    Stream other = other_than(stream);
-    clocks[stream].after[other] = MAX(clocks[stream].after[other], clock->after[other]);
-    AccessList *list = &unordered[other];
-    size_t ordered = 0;
-    while (ordered < list->count && list->items[ordered].tick <= clocks[stream].after[other]) ordered++;
-    list->count -= ordered;
-    if (ordered > 0) memmove(list->items, list->items + ordered, list->count * sizeof(Access));
+    for (int s = 0; s < N_STREAMS; s++) clocks[stream].after[s] = MAX(clocks[stream].after[s], clock->after[s]);
+}
+
+// How many of a list's accesses are from ops up to `tick`.
+static size_t count_up_to(const AccessList *list, long tick) {
+    size_t count = list->count;
+    while (count > 0 && list->items[count - 1].tick > tick) count--;
+    return count;
+}
+
+static void check_against(Stream other, const Access *access) {
+    const AccessList *list = &unordered[other];
+    for (size_t i = count_up_to(list, clocks[current_stream].after[other]); i < list->count; i++) {
+        const Access *earlier = &list->items[i];
+        if (earlier->begin < access->end && access->begin < earlier->end && (access->is_write || earlier->is_write)) {
+            fail_run("missing wait between streams: %s %s memory that %s may still be %s. This is a bug in train_qwen.",
+                     access->op, access->is_write ? "writes" : "reads", earlier->op,
+                     earlier->is_write ? "writing" : "reading");
+        }
+    }
 }
 
 int cpu_op_begin(Stream stream, const char *name, double flops) {
@@ -63,14 +73,7 @@ void declare_access(const void *memory, size_t bytes, bool is_write) {
     if (!memory || bytes == 0) return;
     Access access = {(uintptr_t)memory, (uintptr_t)memory + bytes, is_write,
                      clocks[current_stream].after[current_stream], current_op};
-    const AccessList *others = &unordered[other_than(current_stream)];
-    for (size_t i = 0; i < others->count; i++) {
-        const Access *earlier = &others->items[i];
-        if (earlier->begin < access.end && access.begin < earlier->end && (is_write || earlier->is_write)) {
-            fail_run("missing wait between streams: %s %s memory that %s may still be %s. This is a bug in train_qwen.",
-                     current_op, is_write ? "writes" : "reads", earlier->op, earlier->is_write ? "writing" : "reading");
-        }
-    }
+    for (int s = 0; s < N_STREAMS; s++) check_against(s, &access);
     AccessList *list = &unordered[current_stream];
     if (list->count == list->capacity) {
         list->capacity = MAX(1024, 2 * list->capacity);
@@ -100,10 +103,17 @@ bool event_reached(Event *event) {
 
 double event_seconds(Event *start, Event *stop) { return stop->seconds - start->seconds; }
 
-// Whatever the host has waited for comes before all that it queues later, on either stream.
-void stream_synchronize(Stream stream) { merge_clock(other_than(stream), &clocks[stream]); }
+// Whatever the host has waited for comes before all that it queues later, on any stream.
+void stream_synchronize(Stream stream) {
+    for (int s = 0; s < N_STREAMS; s++) {
+        merge_clock(s, &clocks[stream]);
+        AccessList *list = &unordered[s];
+        const size_t done = count_up_to(list, clocks[stream].after[s]);
+        list->count -= done;
+        if (done > 0) memmove(list->items, list->items + done, list->count * sizeof(Access));
+    }
+}
 
 void device_synchronize(void) {
-    stream_synchronize(STREAM_COMPUTE);
-    stream_synchronize(STREAM_COLLECTIVE);
+    for (int s = 0; s < N_STREAMS; s++) stream_synchronize(s);
 }

@@ -16,7 +16,17 @@ static cudaStream_t streams[N_STREAMS];
 static char *workspace_memory;
 static int collective_sms;
 
-cudaStream_t cuda_stream(Stream stream) { return streams[stream]; }
+// Streams share a few hardware queues, so each is made only when it is first needed. Compute goes last when several have
+// work: it will be waiting for the others next.
+cudaStream_t cuda_stream(Stream stream) {
+    if (streams[stream]) return streams[stream];
+    int lowest, highest;
+    CUDA_CHECK(cudaDeviceGetStreamPriorityRange(&lowest, &highest));
+    const int priority = stream == STREAM_COMPUTE ? lowest : highest;
+    CUDA_CHECK(cudaStreamCreateWithPriority(&streams[stream], cudaStreamNonBlocking, priority));
+    return streams[stream];
+}
+
 const cudaDeviceProp &gpu_properties() { return properties; }
 int sms_left_to_collectives() { return collective_sms; }
 void leave_sms_to_collectives(int sms) { collective_sms = sms; }
@@ -63,11 +73,7 @@ Device backend_init(int local_rank, int local_ranks, bool share_gpu) {
                    properties.major, properties.minor);
     }
 
-    // Collectives go first when both streams have work: the compute stream will be waiting for them next.
-    int lowest, highest;
-    CUDA_CHECK(cudaDeviceGetStreamPriorityRange(&lowest, &highest));
-    CUDA_CHECK(cudaStreamCreateWithPriority(&streams[STREAM_COMPUTE], cudaStreamNonBlocking, lowest));
-    CUDA_CHECK(cudaStreamCreateWithPriority(&streams[STREAM_COLLECTIVE], cudaStreamNonBlocking, highest));
+    cuda_stream(STREAM_COMPUTE), cuda_stream(STREAM_COLLECTIVE);
 
     Device device = {};
     device.backend = "cuda";
@@ -138,14 +144,14 @@ void *device_allocate(size_t bytes) {
 void device_free(void *memory) { CUDA_CHECK(cudaFree(memory)); }
 
 void device_zero(void *memory, size_t bytes, Stream stream) {
-    CUDA_CHECK(cudaMemsetAsync(memory, 0, bytes, streams[stream]));
+    CUDA_CHECK(cudaMemsetAsync(memory, 0, bytes, cuda_stream(stream)));
     count_launch();
 }
 
 void device_forget(void *, size_t) {}
 
 void device_copy(void *out, const void *in, size_t bytes, Stream stream) {
-    CUDA_CHECK(cudaMemcpyAsync(out, in, bytes, cudaMemcpyDeviceToDevice, streams[stream]));
+    CUDA_CHECK(cudaMemcpyAsync(out, in, bytes, cudaMemcpyDefault, cuda_stream(stream)));
     count_launch();
 }
 
@@ -160,7 +166,7 @@ void device_download(void *host, const void *device, size_t bytes) {
     stream_synchronize(STREAM_COMPUTE);
 }
 
-void stream_synchronize(Stream stream) { CUDA_CHECK(cudaStreamSynchronize(streams[stream])); }
+void stream_synchronize(Stream stream) { CUDA_CHECK(cudaStreamSynchronize(cuda_stream(stream))); }
 void device_synchronize(void) { CUDA_CHECK(cudaDeviceSynchronize()); }
 
 cudaStream_t stream_of_this_thread() {
@@ -186,6 +192,19 @@ void host_unpin(void *memory) {
     if (stream_of_this_thread()) CUDA_CHECK(cudaHostUnregister(memory));
 }
 
+void pinned_copy(void *out, const void *in, size_t bytes, Stream stream) {
+    OpScope scope("pinned_copy", 0, (double)bytes, stream);
+    CUDA_CHECK(cudaMemcpyAsync(out, in, bytes, cudaMemcpyDefault, cuda_stream(stream)));
+    count_launch();
+}
+
+void *device_address(void *memory) {
+    cudaPointerAttributes attributes;
+    CUDA_CHECK(cudaPointerGetAttributes(&attributes, memory));
+    if (!attributes.devicePointer) fail_run("the %s cannot reach pinned memory of the host", properties.name);
+    return attributes.devicePointer;
+}
+
 Event *event_create(bool timed) {
     cudaEvent_t event;
     CUDA_CHECK(cudaEventCreateWithFlags(&event, timed ? cudaEventDefault : cudaEventDisableTiming));
@@ -193,8 +212,8 @@ Event *event_create(bool timed) {
 }
 
 void event_destroy(Event *event) { CUDA_CHECK(cudaEventDestroy((cudaEvent_t)event)); }
-void event_record(Event *event, Stream stream) { CUDA_CHECK(cudaEventRecord((cudaEvent_t)event, streams[stream])); }
-void stream_wait(Stream stream, Event *event) { CUDA_CHECK(cudaStreamWaitEvent(streams[stream], (cudaEvent_t)event)); }
+void event_record(Event *event, Stream stream) { CUDA_CHECK(cudaEventRecord((cudaEvent_t)event, cuda_stream(stream))); }
+void stream_wait(Stream stream, Event *event) { CUDA_CHECK(cudaStreamWaitEvent(cuda_stream(stream), (cudaEvent_t)event)); }
 
 bool event_reached(Event *event) {
     cudaSetDevice(gpu_index);  // a new thread starts on the first GPU

@@ -21,18 +21,22 @@ static double copy_bandwidth(const Arena *arena) {
     return best;
 }
 
-static bool is_wait(const OpTotal *op) { return strcmp(op->name, WAIT_OP_NAME) == 0; }
+static bool is_wait(const OpTotal *op) {
+    return strcmp(op->name, WAIT_OP_NAME) == 0 || strcmp(op->name, HOST_WAIT_OP_NAME) == 0;
+}
 
-double profile_waited_seconds(const Profile *profile) {
+static double seconds_of(const Profile *profile, const char *name) {
     for (int i = 0; i < profile->n_ops; i++) {
-        if (is_wait(&profile->ops[i])) return profile->ops[i].seconds;
+        if (strcmp(profile->ops[i].name, name) == 0) return profile->ops[i].seconds;
     }
     return 0;
 }
 
+double profile_waited_seconds(const Profile *profile) { return seconds_of(profile, WAIT_OP_NAME); }
+
 static int by_stream_then_slowest(const void *a, const void *b) {
     const OpTotal *x = a, *y = b;
-    if (x->stream != y->stream) return x->stream == STREAM_COMPUTE ? -1 : 1;
+    if (x->stream != y->stream) return x->stream < y->stream ? -1 : 1;
     return (x->seconds < y->seconds) - (x->seconds > y->seconds);
 }
 
@@ -51,6 +55,7 @@ static void print_op(const OpTotal *op, double step_seconds, double peak_flops, 
 }
 
 void profile_print(Profile profile, const Device *device, const Arena *arena) {
+    const char *streams[N_STREAMS] = {"compute", "collective", "inputs'", "upload", "update", "download"};
     double bandwidth = copy_bandwidth(arena), busy = 0;
     long launches = 0;
     qsort(profile.ops, profile.n_ops, sizeof(OpTotal), by_stream_then_slowest);
@@ -58,9 +63,9 @@ void profile_print(Profile profile, const Device *device, const Arena *arena) {
     say("  %-28s %9s %7s %9s %14s %8s", "op", "ms", "share", "launches", "rate   ", "ceiling");
     for (const OpTotal *op = profile.ops; op < profile.ops + profile.n_ops; op++) {
         bool computes = op->stream == STREAM_COMPUTE;
-        if (!computes && op > profile.ops && op[-1].stream == STREAM_COMPUTE) say(" on the collective stream:");
+        if (!computes && op > profile.ops && op[-1].stream != op->stream) say(" on the %s stream:", streams[op->stream]);
         if (!is_wait(op)) print_op(op, profile.seconds, device->peak_flops, computes ? bandwidth : 0);
-        if (computes || !device->is_gpu) busy += op->seconds;  // the CPU runs both streams in turn
+        if (computes || !device->is_gpu) busy += op->seconds;  // the CPU runs the streams in turn
         launches += op->launches;
     }
     if (device->is_gpu) {
@@ -71,4 +76,6 @@ void profile_print(Profile profile, const Device *device, const Arena *arena) {
         with_commas(launches).text);
     say("  the device idled %.1f ms between ops", 1e3 * (profile.seconds - busy));
     say("  compute waited %.1f ms on collectives", 1e3 * profile_waited_seconds(&profile));
+    const double for_host = seconds_of(&profile, HOST_WAIT_OP_NAME);
+    if (for_host > 0) say("  compute waited %.1f ms on copies to and from the host", 1e3 * for_host);
 }

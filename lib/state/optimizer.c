@@ -44,7 +44,7 @@ void optimizer_update(Fsdp *fsdp, const OptimizerOptions *options, double lr, do
             count = share_next_run(&maximum, &fsdp->state, u, first);
             Noise noise = {random_bits(fsdp->step_key, 0), share->first_index + first};
             adamw(share->weight + first, maximum, share->low_bits ? share->low_bits + first : NULL, share->m + first,
-                  share->v + first, share->gradient + first, count, step, noise);
+                  share->v + first, share->gradient + first, count, step, noise, STREAM_COMPUTE);
         }
         fsdp_weights_updated(fsdp, u);
     }
