@@ -1,10 +1,23 @@
 #include "lib/state/arena.h"
 
+#include <sys/mman.h>
+
+#include "lib/base/threads.h"
+#include "lib/ranks/progress.h"
+
+#define SMALLEST_PAGE_BYTES 4096
+
 Arena arena_for_counting(size_t floatx_bytes) { return (Arena){.floatx_bytes = floatx_bytes}; }
 
 size_t arena_bytes(const Arena *arena) {
     size_t bytes = 0;
     for (int part = 0; part < N_PARTS; part++) bytes += arena->size[part];
+    return bytes;
+}
+
+size_t arena_host_bytes(const Arena *arena) {
+    size_t bytes = 0;
+    for (int kind = 0; kind < N_OFFLOADS; kind++) bytes += arena->host[kind].bytes;
     return bytes;
 }
 
@@ -21,6 +34,7 @@ Arena arena_allocate(const Arena *counted, void *collective_memory) {
         arena.size[part] = counted->size[part];
         next += counted->size[part];
     }
+    for (int kind = 0; kind < N_OFFLOADS; kind++) arena.host[kind].quota = counted->host[kind].quota;
     return arena;
 }
 
@@ -45,3 +59,46 @@ float *arena_take_floats(Arena *arena, Part part, size_t count) {
 }
 
 int *arena_take_ints(Arena *arena, Part part, size_t count) { return arena_take(arena, part, count * sizeof(int)); }
+
+// ---------------------------------------------------------------------------------------------------------------
+// The host
+
+bool arena_offloads(Arena *arena, Offload kind) {
+    HostPart *part = &arena->host[kind];
+    const bool goes = part->offered++ < part->quota;
+    part->taken += goes;
+    return goes;
+}
+
+// A piece is mapped and pinned on its own: no copy may span two pinned ranges, and threads can share the work.
+void *arena_take_host(Arena *arena, Offload kind, size_t bytes) {
+    bytes = ROUND_UP(bytes, SMALLEST_PAGE_BYTES);
+    arena->host[kind].bytes += bytes;
+    if (!arena->base[PART_SMALL]) return NULL;
+    char *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) {
+        fail_run("the host refuses %.2f GiB for offloading. Check `ulimit -v`.", (double)arena_host_bytes(arena) / 0x1p30);
+    }
+    madvise(memory, bytes, MADV_HUGEPAGE);  // only a hint
+    arena->blocks = reallocate(arena->blocks, arena->n_blocks + 1, sizeof(HostBlock));
+    arena->blocks[arena->n_blocks++] = (HostBlock){memory, bytes};
+    return memory;
+}
+
+// The pages are touched first, so that the driver does not hold its lock while the system clears them.
+static void pin_block(void *context, size_t index, int worker) {
+    (void)worker;
+    const Arena *arena = context;
+    const HostBlock block = arena->blocks[index];
+    for (size_t i = 0; i < block.bytes; i += SMALLEST_PAGE_BYTES) block.memory[i] = 0;
+    if (host_pin(block.memory, block.bytes)) return;
+    fail_run("the driver cannot pin the %.2f GiB of the host's memory that this rank offloads. Raise `ulimit -l`, or "
+             "pass --host-gib with what it can pin, to learn what would fit.",
+             (double)arena_host_bytes(arena) / 0x1p30);
+}
+
+void arena_pin(const Arena *arena) {
+    progress_begin("pinning the host's memory", arena->n_blocks);
+    work_in_parallel(pin_block, (void *)arena, arena->n_blocks, progress_add);
+    progress_end();
+}

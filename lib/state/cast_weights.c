@@ -177,7 +177,7 @@ void cast_unit_loaded(State *state, int unit) {
     } else if (is_split(state)) {
         agree_on_rows(state, rows_of_unit(state->table, unit));
     }
-    cast_share(share->frozen_bytes, state, unit);
+    cast_share(device_address(share->frozen_bytes), state, unit);
     if (share->plain_size > 0)
         device_copy(share->plain, share->weight, share->plain_size * sizeof(floatX), STREAM_COMPUTE);
 }

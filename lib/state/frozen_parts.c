@@ -64,6 +64,7 @@ void table_split_off_frozen(ParameterTable *table) {
     for (int u = 0; u < table->n_units; u++) {
         table_add_unit(&fresh, table->units[u].name, table->units[u].slot);
         fresh.units[u].uses = table->units[u].uses;
+        fresh.units[u].is_looked_up = table->units[u].is_looked_up;
         declare_again(&fresh, placed, table, u, table->units[u].n_trained > 0);
     }
     for (int u = 0; u < table->n_units; u++) {

@@ -8,9 +8,17 @@
 #include "lib/ranks/watchdog.h"
 #include "lib/state/cast_weights.h"
 
+#define LARGEST_STAGE ((size_t)1 << 24)  // elements: 84 MB, which cross the bus in 2 ms
+#define STAGE_ALIGNMENT 256
+
 static bool is_sharded(const Fsdp *fsdp) { return fsdp->state.topology.shard_ranks > 1; }
 static const UnitShape *shape_of(const Fsdp *fsdp, int unit) { return &fsdp->state.table->units[unit]; }
 static Slot *slot_of(Fsdp *fsdp, int unit) { return &fsdp->slots[shape_of(fsdp, unit)->slot]; }
+
+// An embedding on the host is read where it lies, since a pack needs few of its rows.
+static bool comes_to_slot(const Fsdp *fsdp, int unit) {
+    return is_sharded(fsdp) || (fsdp->state.shares[unit].weights_on_host && !shape_of(fsdp, unit)->is_looked_up);
+}
 
 static void lay_out_slot(Fsdp *fsdp, Arena *arena, int s) {
     const ParameterTable *table = fsdp->state.table;
@@ -22,7 +30,7 @@ static void lay_out_slot(Fsdp *fsdp, Arena *arena, int s) {
         Share *share = &fsdp->state.shares[u];
         if (unit->slot != s) continue;
         size_t bytes = unit->n_cast_groups > 0 ? share->size : 0;
-        if (is_sharded(fsdp)) weight_bytes = MAX(weight_bytes, (share->plain_size * element_bytes + bytes) * ranks);
+        if (comes_to_slot(fsdp, u)) weight_bytes = MAX(weight_bytes, (share->plain_size * element_bytes + bytes) * ranks);
         if (!unit->n_trained) continue;
         if (fsdp->keeps_casts && bytes) share->kept_bytes = arena_take(arena, PART_SLOTS, bytes);
         if (!fsdp->keeps_casts) own_bytes = MAX(own_bytes, bytes);
@@ -34,10 +42,21 @@ static void lay_out_slot(Fsdp *fsdp, Arena *arena, int s) {
     fsdp->slots[s].own_bytes = arena_take(arena, PART_SLOTS, own_bytes);
 }
 
+// Together they hold half of a share at most, so that offloading one saves memory.
+static void lay_out_stages(Fsdp *fsdp, Arena *arena) {
+    size_t largest = 0;
+    for (int u = 0; u < fsdp->state.table->n_units; u++) {
+        if (fsdp->state.shares[u].optimizer_on_host) largest = MAX(largest, fsdp->state.shares[u].size);
+    }
+    fsdp->stage_size = MIN(LARGEST_STAGE, ROUND_UP(largest / 2 / N_STAGES, STAGE_ALIGNMENT));
+    for (int s = 0; s < N_STAGES; s++) fsdp->stages[s].moments = moments_take(arena, fsdp->stage_size, false);
+}
+
 void fsdp_lay_out(Fsdp *fsdp, Arena *arena, const ParameterTable *table, Topology topology, bool accumulates) {
     state_lay_out(&fsdp->state, arena, table, topology);
     fsdp->accumulates = accumulates;
     for (int s = 0; s < COUNT_OF(fsdp->slots); s++) lay_out_slot(fsdp, arena, s);
+    lay_out_stages(fsdp, arena);
     bool vectors_travel = topology_ranks(&topology) > 1 && table->n_trained_vectors > 0;
     fsdp->vector_pieces = arena_take_floats(arena, PART_SLOTS, vectors_travel ? fsdp->state.vectors.size : 0);
     fsdp->scale_pieces = arena_take_floats(arena, PART_SLOTS, is_sharded(fsdp) ? fsdp->state.n_int8_scales : 0);
@@ -57,6 +76,10 @@ void fsdp_start(Fsdp *fsdp) {
         Event **events[] = {&slot->gathered, &slot->released, &slot->written, &slot->reduced};
         for (int e = 0; e < COUNT_OF(events); e++) *events[e] = event_create(false);
     }
+    for (Stage *stage = fsdp->stages; stage < fsdp->stages + N_STAGES; stage++) {
+        stage->arrived = event_create(false), stage->updated = event_create(false), stage->left = event_create(false);
+    }
+    fsdp->update_begun = event_create(false);
     fsdp->progress = allocate(fsdp->state.table->n_units, sizeof(UnitProgress));
     for (int u = 0; u < fsdp->state.table->n_units; u++) fsdp->progress[u].updated = event_create(false);
     fsdp->vectors_written = event_create(false);
@@ -92,9 +115,9 @@ static void exchange(const Fsdp *fsdp, Exchange kind, void *out, const void *in,
     watch_on_stream_end();
 }
 
-// --profile shows this as the time that compute lost to collectives.
-static void compute_waits_for(Event *event) {
-    op_begin(WAIT_OP_NAME, STREAM_COMPUTE, 0, 0);
+// --profile shows this as the time that compute lost to collectives, or to the host.
+static void compute_waits_as(const char *name, Event *event) {
+    op_begin(name, STREAM_COMPUTE, 0, 0);
     stream_wait(STREAM_COMPUTE, event);
     op_end();
 }
@@ -118,7 +141,7 @@ static void agree_on_int8_scales(Fsdp *fsdp) {
     largest_of_pieces(own, fsdp->scale_pieces, state->topology.shard_ranks, size, STREAM_COLLECTIVE);
     exchange(fsdp, ALL_GATHER, agreed, own, size * sizeof(float), GROUP_SHARD, name);
     event_record(fsdp->scales_agreed, STREAM_COLLECTIVE);
-    compute_waits_for(fsdp->scales_agreed);
+    compute_waits_as(WAIT_OP_NAME, fsdp->scales_agreed);
 }
 
 // Trained weights are cast each time they are needed: that costs less than recomputing does, so a copy is the last
@@ -126,7 +149,11 @@ static void agree_on_int8_scales(Fsdp *fsdp) {
 static uint8_t *cast_own_share(Fsdp *fsdp, int unit) {
     State *state = &fsdp->state;
     if (!shape_of(fsdp, unit)->n_trained) return state->shares[unit].frozen_bytes;
+    fsdp_await_update(fsdp, unit);
     if (!fsdp->scales_are_current) {
+        // Only a whole INT8 row finds its scale as it is cast. Other scales are set for all units at once.
+        const bool reads_all = is_sharded(fsdp) || state->table->format == FORMAT_E4M3;
+        for (int u = 0; reads_all && u < state->table->n_units; u++) fsdp_await_update(fsdp, u);
         cast_measure(state, fsdp->has_been_updated);
         if (is_sharded(fsdp) && state->n_int8_scales > 0) agree_on_int8_scales(fsdp);
         fsdp->scales_are_current = true;
@@ -143,34 +170,48 @@ static UnitWeights weights_in_slot(Fsdp *fsdp, int unit) {
                          (uint8_t *)(plain + fsdp->state.shares[unit].plain_size * fsdp->state.topology.shard_ranks)};
 }
 
+// Fills `whole` with every rank's `bytes`, of which this rank's are `own`.
+static void gather_bytes(const Fsdp *fsdp, int unit, void *whole, const void *own, size_t bytes) {
+    if (fsdp->state.shares[unit].weights_on_host) {
+        void *own_place = (char *)whole + bytes * fsdp->state.topology.shard_rank;
+        pinned_copy(own_place, own, bytes, STREAM_COLLECTIVE);
+        own = own_place;
+    }
+    if (is_sharded(fsdp)) exchange(fsdp, ALL_GATHER, whole, own, bytes, GROUP_SHARD, shape_of(fsdp, unit)->name);
+}
+
 static void gather(Fsdp *fsdp, int unit, bool from_here_on) {
     Slot *slot = slot_of(fsdp, unit);
     if (slot->unit == unit) return;
     const Share *share = &fsdp->state.shares[unit];
-    const char *name = shape_of(fsdp, unit)->name;
     UnitWeights whole = weights_in_slot(fsdp, unit);
     const uint8_t *bytes = is_cast(fsdp, unit) ? cast_own_share(fsdp, unit) : NULL;
     if (from_here_on || bytes) event_record(slot->released, STREAM_COMPUTE);
     stream_wait(STREAM_COLLECTIVE, slot->released);
     stream_wait(STREAM_COLLECTIVE, fsdp->progress[unit].updated);
-    if (share->plain_size > 0) {
-        exchange(fsdp, ALL_GATHER, whole.plain, share->plain, share->plain_size * sizeof(floatX), GROUP_SHARD, name);
-    }
-    if (bytes) exchange(fsdp, ALL_GATHER, whole.bytes, bytes, share->size, GROUP_SHARD, name);
+    if (share->plain_size > 0) gather_bytes(fsdp, unit, whole.plain, share->plain, share->plain_size * sizeof(floatX));
+    if (bytes) gather_bytes(fsdp, unit, whole.bytes, bytes, share->size);
     event_record(slot->gathered, STREAM_COLLECTIVE);
     slot->unit = unit;
 }
 
 void fsdp_prefetch(Fsdp *fsdp, int unit) {
-    if (is_sharded(fsdp) && !slot_of(fsdp, unit)->in_use) gather(fsdp, unit, true);
+    if (comes_to_slot(fsdp, unit) && !slot_of(fsdp, unit)->in_use) gather(fsdp, unit, true);
+}
+
+void fsdp_prefetch_from_host(Fsdp *fsdp, int unit) {
+    if (fsdp->state.shares[unit].weights_on_host) fsdp_prefetch(fsdp, unit);
 }
 
 UnitWeights fsdp_acquire(Fsdp *fsdp, int unit) {
-    if (!is_sharded(fsdp)) {
-        return (UnitWeights){fsdp->state.shares[unit].plain, is_cast(fsdp, unit) ? cast_own_share(fsdp, unit) : NULL};
+    const Share *share = &fsdp->state.shares[unit];
+    fsdp_await_update(fsdp, unit);
+    if (!comes_to_slot(fsdp, unit)) {
+        floatX *plain = share->weights_on_host ? device_address(share->plain) : share->plain;
+        return (UnitWeights){plain, is_cast(fsdp, unit) ? cast_own_share(fsdp, unit) : NULL};
     }
     gather(fsdp, unit, false);
-    compute_waits_for(slot_of(fsdp, unit)->gathered);
+    compute_waits_as(share->weights_on_host ? HOST_WAIT_OP_NAME : WAIT_OP_NAME, slot_of(fsdp, unit)->gathered);
     slot_of(fsdp, unit)->in_use = true;
     return weights_in_slot(fsdp, unit);
 }
@@ -181,11 +222,77 @@ void fsdp_release(Fsdp *fsdp, int unit) {
     slot->in_use = false;
 }
 
+// ---------------------------------------------------------------------------------------------------------------
+// Updates. The bus carries both directions at once, so each has a stream, and AdamW a third between them.
+
+static Stream update_stream(const Share *share) { return share->optimizer_on_host ? STREAM_UPDATE : STREAM_COMPUTE; }
+
+static Moments moments_from(const Share *share, size_t first) {
+    return (Moments){share->m + first, share->v + first, share->low_bits ? share->low_bits + first : NULL};
+}
+
+static void copy_moments(Moments out, Moments in, size_t count, Stream stream) {
+    pinned_copy(out.m, in.m, count * sizeof(floatX), stream);
+    pinned_copy(out.v, in.v, count * sizeof(floatX), stream);
+    if (in.low_bits) pinned_copy(out.low_bits, in.low_bits, count, stream);
+}
+
+// A piece gets the same stage in every step. So once that stage is free, the piece's last update is home too.
+void fsdp_begin_update(Fsdp *fsdp) {
+    if (fsdp->stage_size == 0) return;
+    fsdp->next_stage = 0;
+    event_record(fsdp->update_begun, STREAM_COMPUTE);
+    stream_wait(STREAM_UPDATE, fsdp->update_begun);
+}
+
+Piece fsdp_acquire_piece(Fsdp *fsdp, int unit, size_t first, size_t most) {
+    const Share *share = &fsdp->state.shares[unit];
+    if (!share->optimizer_on_host) return (Piece){first, most, moments_from(share, first), update_stream(share)};
+    const Stage *stage = &fsdp->stages[fsdp->next_stage];
+    const Piece piece = {first, MIN(most, fsdp->stage_size), stage->moments, update_stream(share)};
+    stream_wait(STREAM_UPLOAD, stage->left);
+    copy_moments(piece.moments, moments_from(share, first), piece.count, STREAM_UPLOAD);
+    event_record(stage->arrived, STREAM_UPLOAD);
+    stream_wait(STREAM_UPDATE, stage->arrived);
+    return piece;
+}
+
+void fsdp_release_piece(Fsdp *fsdp, int unit, const Piece *piece) {
+    const Share *share = &fsdp->state.shares[unit];
+    if (!share->optimizer_on_host) return;
+    const Stage *stage = &fsdp->stages[fsdp->next_stage];
+    event_record(stage->updated, STREAM_UPDATE);
+    stream_wait(STREAM_DOWNLOAD, stage->updated);
+    copy_moments(moments_from(share, piece->first), piece->moments, piece->count, STREAM_DOWNLOAD);
+    event_record(stage->left, STREAM_DOWNLOAD);
+    fsdp->next_stage = (fsdp->next_stage + 1) % N_STAGES;
+}
+
+void fsdp_await_update(Fsdp *fsdp, int unit) {
+    if (!fsdp->state.shares[unit].optimizer_on_host) return;
+    compute_waits_as(HOST_WAIT_OP_NAME, fsdp->progress[unit].updated);
+}
+
 void fsdp_weights_updated(Fsdp *fsdp, int unit) {
-    event_record(fsdp->progress[unit].updated, STREAM_COMPUTE);
+    event_record(fsdp->progress[unit].updated, update_stream(&fsdp->state.shares[unit]));
     slot_of(fsdp, unit)->unit = -1;
     fsdp->scales_are_current = fsdp->progress[unit].is_cast = false;
     fsdp->has_been_updated = true;
+}
+
+// ---------------------------------------------------------------------------------------------------------------
+// The layers' inputs have a stream of their own, so that they never queue behind a unit or behind an update.
+
+void fsdp_start_transfer(const Transfer *transfer, void *out, const void *in, size_t bytes) {
+    event_record(transfer->due, STREAM_COMPUTE);
+    stream_wait(STREAM_INPUTS, transfer->due);
+    pinned_copy(out, in, bytes, STREAM_INPUTS);
+    event_record(transfer->done, STREAM_INPUTS);
+}
+
+void fsdp_await_transfer(const Transfer *transfer) {
+    // Until then, the buffer is being read or written.
+    compute_waits_as(HOST_WAIT_OP_NAME, transfer->done);
 }
 
 // ---------------------------------------------------------------------------------------------------------------
@@ -207,7 +314,7 @@ static bool writes_in_place(const Fsdp *fsdp, int unit) {
 floatX *fsdp_gradient(Fsdp *fsdp, int unit) {
     if (writes_in_place(fsdp, unit)) return fsdp->state.shares[unit].gradient;
     Slot *slot = slot_of(fsdp, unit);
-    compute_waits_for(slot->reduced);
+    compute_waits_as(WAIT_OP_NAME, slot->reduced);
     return slot->gradient;
 }
 
@@ -297,7 +404,7 @@ double fsdp_finish_step(Fsdp *fsdp) {
                              STREAM_COLLECTIVE);
     }
     event_record(fsdp->step_finished, STREAM_COLLECTIVE);
-    compute_waits_for(fsdp->step_finished);
+    compute_waits_as(WAIT_OP_NAME, fsdp->step_finished);
 
     double *squares = allocate(n_units + 1, sizeof *squares), of_matrices = 0;
     device_download(squares, fsdp->sum_squares, (n_units + 1) * sizeof *squares);

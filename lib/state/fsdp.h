@@ -3,6 +3,9 @@
 //
 // A unit's weights are gathered into one of two slots, one unit ahead; its gradient is written into the same slot
 // and reduced one unit behind. With one rank the model reads and writes the state itself, and nothing moves.
+//
+// What is offloaded to the host travels in the same way. A frozen unit's gather begins with a copy of this rank's share
+// into the slot, and optimizer state passes through a few small stages.
 #pragma once
 
 #include "lib/state/state.h"
@@ -23,14 +26,24 @@ typedef struct {
     int reductions;  // so far in this step
 } UnitProgress;
 
+// Holds one piece of the optimizer state that lives on the host. While one arrives, one is updated and one leaves.
+#define N_STAGES 4
+typedef struct {
+    Moments moments;
+    Event *arrived, *updated, *left;
+} Stage;
+
 typedef struct {
     State state;
     Slot slots[N_SLOTS];
+    Stage stages[N_STAGES];
+    size_t stage_size;  // 0 if all optimizer state is on the device
+    int next_stage;
     UnitProgress *progress;  // (units)
     float *vector_pieces;    // receives the other ranks' gradients of the vectors
     float *scale_pieces;     // and their scales of INT8 weights
     double *sum_squares;     // (units + 1) of this rank's shares, then of the vectors
-    Event *vectors_written, *step_finished, *scales_measured, *scales_agreed;
+    Event *vectors_written, *step_finished, *scales_measured, *scales_agreed, *update_begun;
     uint32_t step_key;  // of stochastic rounding
     bool accumulates, scales_are_current, has_been_updated;
     bool keeps_casts;  // set it before fsdp_lay_out()
@@ -53,6 +66,7 @@ typedef struct {
 
 // The gather starts when the compute stream gets to this point. It does nothing while the unit's slot is in use.
 void fsdp_prefetch(Fsdp *fsdp, int unit);
+void fsdp_prefetch_from_host(Fsdp *fsdp, int unit);  // likewise, but only if its weights live there
 UnitWeights fsdp_acquire(Fsdp *fsdp, int unit);
 void fsdp_release(Fsdp *fsdp, int unit);
 
@@ -62,7 +76,27 @@ floatX *fsdp_gradient(Fsdp *fsdp, int unit);
 void fsdp_reduce(Fsdp *fsdp, int unit);
 double fsdp_finish_step(Fsdp *fsdp);  // waits for it all, and returns the norm of the whole gradient
 
+// An update: for each unit, take its share piece by piece, and then say that it is whole. One whose optimizer state
+// lives on the host is updated beside the next forward pass, which waits for it in fsdp_acquire().
+typedef struct {
+    size_t first, count;  // within the share
+    Moments moments;      // of those elements, on the device
+    Stream stream;        // for the update
+} Piece;
+
+void fsdp_begin_update(Fsdp *fsdp);
+Piece fsdp_acquire_piece(Fsdp *fsdp, int unit, size_t first, size_t most);
+void fsdp_release_piece(Fsdp *fsdp, int unit, const Piece *piece);
 void fsdp_weights_updated(Fsdp *fsdp, int unit);
+void fsdp_await_update(Fsdp *fsdp, int unit);  // before compute touches its weights or its gradient
+
+// A copy of a layer's input to or from the host. It starts when the compute stream gets to this point.
+typedef struct {
+    Event *due, *done;
+} Transfer;
+
+void fsdp_start_transfer(const Transfer *transfer, void *out, const void *in, size_t bytes);
+void fsdp_await_transfer(const Transfer *transfer);
 
 double fsdp_link_bytes(void);  // that collectives have brought this rank so far
 

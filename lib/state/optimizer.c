@@ -21,6 +21,19 @@ double learning_rate(const OptimizerOptions *options, int step, int n_steps) {
     }
 }
 
+// Elements [first, end) of a share, which have one maximum or none.
+static void update_run(Fsdp *fsdp, int unit, size_t first, size_t end, float *maximum, AdamStep step) {
+    const Share *share = &fsdp->state.shares[unit];
+    while (first < end) {
+        const Piece piece = fsdp_acquire_piece(fsdp, unit, first, end - first);
+        const Noise noise = {random_bits(fsdp->step_key, 0), share->first_index + first};
+        adamw(share->weight + first, maximum, piece.moments.low_bits, piece.moments.m, piece.moments.v,
+              share->gradient + first, piece.count, step, noise, piece.stream);
+        fsdp_release_piece(fsdp, unit, &piece);
+        first += piece.count;
+    }
+}
+
 void optimizer_update(Fsdp *fsdp, const OptimizerOptions *options, double lr, double gradient_norm, int update) {
     AdamStep step = {
         .gradient_scale = options->clip > 0 ? (float)fmin(1, options->clip / (gradient_norm + 1e-6)) : 1,
@@ -36,15 +49,14 @@ void optimizer_update(Fsdp *fsdp, const OptimizerOptions *options, double lr, do
     // In the forward pass's order, so the next step's first gathers overlap the later units' updates.
     step.decay = (float)(lr * options->weight_decay);
     cast_clear_maxima(&fsdp->state);
+    fsdp_begin_update(fsdp);
     for (int u = 0; u < fsdp->state.table->n_units; u++) {
         const Share *share = &fsdp->state.shares[u];
         if (!share->gradient) continue;
         float *maximum;
         for (size_t first = 0, count; first < share->count; first += count) {
             count = share_next_run(&maximum, &fsdp->state, u, first);
-            Noise noise = {random_bits(fsdp->step_key, 0), share->first_index + first};
-            adamw(share->weight + first, maximum, share->low_bits ? share->low_bits + first : NULL, share->m + first,
-                  share->v + first, share->gradient + first, count, step, noise, STREAM_COMPUTE);
+            update_run(fsdp, u, first, first + count, maximum, step);
         }
         fsdp_weights_updated(fsdp, u);
     }

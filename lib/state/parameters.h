@@ -58,6 +58,7 @@ typedef struct {
     uint64_t first_index;  // of its elements among all units'
     int slot;              // 0 or 1: units that follow one another take turns
     int uses;              // gradients that one pack gives it: 2 for a tied embedding
+    bool is_looked_up;     // a pass reads only a few of its rows: an embedding that is not the head too
     int n_trained;         // of its matrices. With none it has no gradient and no optimizer state
     int frozen_part;       // the unit that has its frozen matrices, or -1: see frozen_parts.h
     int first_cast_group, n_cast_groups;

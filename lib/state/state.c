@@ -6,31 +6,59 @@
 
 #define PIECE_ALIGNMENT ((size_t)128)  // elements of whatever one rank sends to another
 
+static void lay_out_frozen(Share *share, Arena *arena, bool is_cast) {
+    const size_t plain_bytes = share->plain_size * arena->floatx_bytes, bytes = plain_bytes + (is_cast ? share->size : 0);
+    share->weight = share->plain = share->weights_on_host ? arena_take_host(arena, OFFLOAD_WEIGHTS, bytes)
+                                                          : arena_take(arena, PART_WEIGHTS, bytes);
+    if (!is_cast) return;
+    share->frozen_bytes = share->plain ? (uint8_t *)share->plain + plain_bytes : NULL;
+    share->weight = arena_take_at(arena, PART_SCRATCH, 0, share->size * arena->floatx_bytes);
+}
+
+Moments moments_take(Arena *arena, size_t count, bool on_host) {
+    const bool has_low_bits = arena->floatx_bytes == sizeof(bf16);
+    const size_t bytes = count * (2 * arena->floatx_bytes + has_low_bits);
+    floatX *m = on_host ? arena_take_host(arena, OFFLOAD_OPTIMIZER, bytes) : arena_take(arena, PART_OPTIMIZER, bytes);
+    return m ? (Moments){m, m + count, has_low_bits ? (int8_t *)(m + 2 * count) : NULL} : (Moments){0};
+}
+
 static void lay_out_share(Share *share, Arena *arena, const ParameterTable *table, int u, Topology topology) {
     const UnitShape *unit = &table->units[u];
-    size_t size = ROUND_UP(CEIL_DIV(unit->elements, topology.shard_ranks), PIECE_ALIGNMENT * topology.replicas);
-    size_t first = MIN(size * topology.shard_rank, unit->elements);
-    *share = (Share){size, MIN(size, unit->elements - first), .first_index = unit->first_index + first};
+    const size_t size = ROUND_UP(CEIL_DIV(unit->elements, topology.shard_ranks), PIECE_ALIGNMENT * topology.replicas);
+    const size_t first = MIN(size * topology.shard_rank, unit->elements);
+    share->size = size, share->count = MIN(size, unit->elements - first), share->first_index = unit->first_index + first;
     share->plain_size =
         unit->n_cast_groups ? MIN(size, ROUND_UP(table_plain_elements(table, u), PIECE_ALIGNMENT)) : size;
-    if (!unit->n_trained && unit->n_cast_groups > 0) {
-        share->plain = arena_take_floatx(arena, PART_WEIGHTS, share->plain_size);
-        share->frozen_bytes = arena_take(arena, PART_WEIGHTS, size);
-        share->weight = arena_take_at(arena, PART_SCRATCH, 0, size * arena->floatx_bytes);
+    if (!unit->n_trained) {
+        lay_out_frozen(share, arena, unit->n_cast_groups > 0);
         return;
     }
     share->weight = share->plain = arena_take_floatx(arena, PART_WEIGHTS, size);
-    if (!unit->n_trained) return;
     share->gradient = arena_take_floatx(arena, PART_GRADIENTS, size);
-    share->m = arena_take_floatx(arena, PART_OPTIMIZER, size);
-    share->v = arena_take_floatx(arena, PART_OPTIMIZER, size);
-    if (arena->floatx_bytes == sizeof(bf16)) share->low_bits = arena_take(arena, PART_OPTIMIZER, size);
+    const Moments moments = moments_take(arena, size, share->optimizer_on_host);
+    share->m = moments.m, share->v = moments.v, share->low_bits = moments.low_bits;
+}
+
+// Frozen units go from the bottom up. So the head is last, tied or not: it needs the largest slot, and only one layer
+// hides its copy. Optimizer state goes from the top down, since the next forward pass needs those units last.
+static void choose_offloaded(Share *shares, Arena *arena, const ParameterTable *table) {
+    for (int is_tied = 0; is_tied <= 1; is_tied++) {
+        for (int u = 0; u < table->n_units; u++) {
+            if (table->units[u].n_trained || (table->units[u].uses > 1) != is_tied) continue;
+            shares[u].weights_on_host = arena_offloads(arena, OFFLOAD_WEIGHTS);
+        }
+    }
+    for (int u = table->n_units - 1; u >= 0; u--) {
+        if (table->units[u].n_trained) shares[u].optimizer_on_host = arena_offloads(arena, OFFLOAD_OPTIMIZER);
+    }
 }
 
 void state_lay_out(State *state, Arena *arena, const ParameterTable *table, Topology topology) {
     state->table = table;
     state->topology = topology;
-    state->shares = reallocate(state->shares, table->n_units, sizeof(Share));
+    free(state->shares);
+    state->shares = allocate(table->n_units, sizeof(Share));
+    choose_offloaded(state->shares, arena, table);
     for (int u = 0; u < table->n_units; u++) lay_out_share(&state->shares[u], arena, table, u, topology);
     state->fp8_maxima = arena_take_floats(arena, PART_SMALL, table->n_cast_groups);
     state->fp8_scales = arena_take(arena, PART_SMALL, table->n_cast_groups * sizeof(Scale));

@@ -31,6 +31,9 @@ typedef struct {
     uint8_t
         *frozen_bytes;    // (size) frozen 8-bit weights are held in no other form: `weight` lasts only while they load
     uint8_t *kept_bytes;  // (size) trained weights, cast once for a whole step; NULL where memory is short
+
+    // In the host's pinned memory, then: `plain` and `frozen_bytes` of a frozen unit; m, v and low_bits of one that trains.
+    bool weights_on_host, optimizer_on_host;
 } Share;
 
 typedef struct {
@@ -52,6 +55,13 @@ typedef struct {
     float *int8_scales;    // (n_int8_scales) of each cast row, over all ranks
     size_t n_int8_scales;  // padded, to split evenly over the ranks
 } State;
+
+// The optimizer's state for `count` elements, which is a multiple of 16.
+typedef struct {
+    floatX *m, *v;
+    int8_t *low_bits;
+} Moments;
+Moments moments_take(Arena *arena, size_t count, bool on_host);
 
 // `state` starts as zeros, and may be laid out again.
 void state_lay_out(State *state, Arena *arena, const ParameterTable *table, Topology topology);

@@ -103,6 +103,10 @@ void unit_prefetch(Weights *weights, int unit) {
     if (weights->adapters.unit[unit] >= 0) fsdp_prefetch(&weights->of_adapters, weights->adapters.unit[unit]);
 }
 
+void unit_prefetch_from_host(Weights *weights, int unit) {
+    fsdp_prefetch_from_host(&weights->of_model, frozen_part_of(weights, unit) >= 0 ? frozen_part_of(weights, unit) : unit);
+}
+
 Unit unit_acquire(Weights *weights, int unit, bool with_gradient) {
     Unit whole = {.index = unit, .weights = fsdp_acquire(&weights->of_model, unit)};
     if (frozen_part_of(weights, unit) >= 0) {
