@@ -35,6 +35,7 @@ INT8_QWEN = replace(FP8_QWEN, ffn=1088, vocabulary=2112)
 EMULATED_ERROR_RATIO = 1.25  # of the GPU's median gradient error to that of the CPU's emulation
 EMULATED_WORST_RATIO = 2.5  # of any one tensor's, to its own in the emulation or to the median, whichever is larger
 LIGHT8 = ("--recompute", "light8")
+BALANCING = ("--balance-loss", 0.1)
 TRAINING = ("--steps", 4, "--lr", 1e-3, "--schedule", "constant", "--warmup", 0)
 # Another rank count rounds the bf16 gradients differently, and changes nothing else. On the CPU that moves the loss
 # by up to 2e-3 and the gradient norm by 3e-3, while the loss falls by 3.
@@ -53,6 +54,7 @@ class Part:
     def __init__(self, options: argparse.Namespace, work: Path, log: Path) -> None:
         self.options, self.work, self.log_path = options, work, log
         self.deadline = time.monotonic() + options.timeout
+        self.has_experts = False
         log.write_text("")
 
     def log(self, text: object) -> None:
@@ -75,9 +77,23 @@ class Part:
         finished = self.run(*tool, self.options.trainer, *folders, *flags, ranks=ranks)
         return Run(**vars(finished), out=self.work / name)
 
+    def make_model(self, spec: ModelSpec, steered: bool = False) -> Path:
+        """A mixture must be `steered` if another precision is to choose the same experts."""
+        if not self.has_experts:
+            return make_model(self.work / "model", spec)
+        model = make_model(
+            self.work / "model", replace(spec, experts=10, chosen_experts=3, expert_ffn=320, shared_ffn=64)
+        )
+        if steered:
+            with TRANSFORMERS_LOCK:
+                import routing
+
+            routing.steer(model)
+        return model
+
     def prepare_random(self, *mode: object, packs: int) -> tuple[object, ...]:
         """Makes a small model that suits the flags `mode`, and random examples. Returns all flags that go with them."""
-        make_model(self.work / "model", SMALL_INT8_QWEN if "--int8" in mode else SMALL_QWEN)
+        self.make_model(SMALL_INT8_QWEN if "--int8" in mode else SMALL_QWEN)
         rows = trainer.random_rows([1, 2, 3, 63, 64, 65, 129, 40] * packs, SMALL_QWEN.vocabulary)
         write_shards(self.work / "data", "train", rows)
         return ("--tokens", 384, *mode)
@@ -149,7 +165,7 @@ def check_training_memory(part: Part, *mode: object) -> str:
 
 
 def check_against_transformers(part: Part, *mode: object, spec: ModelSpec) -> str:
-    model = make_model(part.work / "model", spec)
+    model = part.make_model(spec, steered=True)
     with TRANSFORMERS_LOCK:
         import check_model  # here, so that the other parts need not wait for torch
 
@@ -201,13 +217,16 @@ def require_transformers_gradients(part: Part, model: Path, rows: Sequence[train
 
 
 def check_adapters(part: Part, *mode: object) -> str:
-    model = make_model(part.work / "model", PRESETS["qwen3_5"])
+    model = part.make_model(PRESETS["qwen3_5"], steered=True)
     with TRANSFORMERS_LOCK:
         import check_model
         import lora_reference
         import reference
+        import routing
 
         adapter = lora_reference.write_adapter(model, part.work / "adapter", 16)
+    if part.has_experts:
+        routing.keep_steering(adapter, model)
     rows = check_model.edge_rows(model, part.options.tokens)
     step = check_model.trainer_step([part.options.trainer], model, rows, part.work, "--lora-from", adapter, *mode)
     with TRANSFORMERS_LOCK:
@@ -219,7 +238,7 @@ def check_adapters(part: Part, *mode: object) -> str:
 
 def check_8_bit_error(part: Part, precision: str, spec: ModelSpec, with_adapters: bool = False) -> str:
     """Both errors are against the fp32 CPU build without the flag `precision`."""
-    model = make_model(part.work / "model", spec)
+    model = part.make_model(spec, steered=True)
     with TRANSFORMERS_LOCK:
         import check_model
         import lora_reference
@@ -318,6 +337,16 @@ def check_self_check(part: Part) -> str:
     return last_line(part.run(part.options.trainer, "--self-check", ranks=2))
 
 
+def with_experts(check: Callable[..., str], *mode: object, **settings: object) -> Callable[[Part], str]:
+    """The same check on a mixture of experts."""
+
+    def check_mixture(part: Part) -> str:
+        part.has_experts = True
+        return check(part, *mode, **settings)
+
+    return check_mixture
+
+
 # Those that take longest come first.
 PARTS: dict[str, Callable[[Part], str]] = {
     "model-wide": partial(check_against_transformers, spec=PRESETS["wide"]),
@@ -331,6 +360,7 @@ PARTS: dict[str, Callable[[Part], str]] = {
     "nccl-int8-lora": lambda part: check_8_bit_ranks(part, "--int8", "--lora-rank", 8),
     "nccl-fp8": lambda part: check_8_bit_ranks(part, "--fp8"),
     "nccl-fp8-lora": lambda part: check_8_bit_ranks(part, "--fp8", "--lora-rank", 8),
+    "nccl-experts": with_experts(check_8_bit_ranks, "--int8", *BALANCING, ranks=3),
     "kernels-native": partial(check_kernels, build="cuda-bf16"),
     "kernels-portable": partial(check_kernels, build="cuda-bf16-portable"),
     "racecheck-native": partial(check_kernels, build="cuda-bf16", tool="racecheck"),
@@ -342,6 +372,10 @@ PARTS: dict[str, Callable[[Part], str]] = {
     "memcheck-int8": lambda part: check_training_memory(part, "--int8"),
     "memcheck-int8-lora": lambda part: check_training_memory(part, "--int8", "--lora-rank", 8),
     "memcheck-light8": lambda part: check_training_memory(part, *LIGHT8),
+    "memcheck-experts": with_experts(check_training_memory, *BALANCING),
+    "memcheck-experts-int8-lora": with_experts(check_training_memory, "--int8", "--lora-rank", 3),
+    "bits-experts": with_experts(check_same_bits, *BALANCING),
+    "bits-experts-int8": with_experts(check_same_bits, "--int8"),
     "bits-repeat": check_same_bits,
     "bits-fp8": lambda part: check_same_bits(part, "--fp8"),
     "bits-int8": lambda part: check_same_bits(part, "--int8"),
@@ -357,6 +391,12 @@ PARTS: dict[str, Callable[[Part], str]] = {
     "model-int8": partial(check_8_bit_error, precision="--int8", spec=INT8_QWEN),
     "model-int8-tied": partial(check_8_bit_error, precision="--int8", spec=replace(INT8_QWEN, tied=True)),
     "model-int8-lora": partial(check_8_bit_error, precision="--int8", spec=INT8_QWEN, with_adapters=True),
+    "model-experts": with_experts(check_against_transformers, spec=replace(PRESETS["qwen3_5"], key_heads=8)),
+    "model-experts-qwen3": with_experts(
+        check_against_transformers, spec=replace(PRESETS["qwen3_moe"], norm_topk_prob=False)
+    ),
+    "model-experts-lora": with_experts(check_adapters),
+    "model-experts-int8": with_experts(check_8_bit_error, "--int8", INT8_QWEN),
     "model-qwen3": partial(check_against_transformers, spec=PRESETS["qwen3"]),
     "model-qwen2": partial(check_against_transformers, spec=PRESETS["qwen2"]),
     "model-llama": partial(check_against_transformers, spec=replace(PRESETS["llama"], tied=True)),

@@ -11,13 +11,24 @@ import torch
 from check_model import Comparison, Errors, Step
 from trainer import Row
 
+EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+
+
+def dense_modules(mixture: Any) -> list[str]:
+    """Those that the trainer adapts. PEFT's all-linear would add the router or the shared expert's gate."""
+    linear = [name for name, module in mixture.named_modules() if isinstance(module, torch.nn.Linear)]
+    return [name for name in linear if not name.endswith(("lm_head", "shared_expert_gate"))]
+
 
 def write_adapter(model: Path, folder: Path, rank: int, modules: Any = "all-linear", **settings: Any) -> Path:
     """PEFT writes an adapter whose B is random too: with B at zero, A would have no gradient."""
     torch.manual_seed(0)
     alpha = (3 * rank + 1) // 2
+    base = reference.load_model(model)
+    if modules == "all-linear" and any(".experts." in name for name, _ in base.named_parameters()):
+        modules, settings = dense_modules(base), {"target_parameters": EXPERTS, **settings}
     config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=modules, task_type="CAUSAL_LM", **settings)
-    adapted = peft.get_peft_model(reference.load_model(model), config)
+    adapted = peft.get_peft_model(base, config)
     with torch.no_grad():
         for name, weight in adapted.named_parameters():
             if "lora_" in name:  # values that bf16 holds exactly, so that every precision starts from the same ones

@@ -24,14 +24,18 @@ def edit_tensors(model: Path, change: Callable[[str, torch.Tensor], object]) -> 
     return model
 
 
+def count_experts(model: Path) -> int:
+    config = json.loads((model / "config.json").read_text())
+    return int(config.get("text_config", config)["num_experts"])
+
+
 def steer(model: Path) -> Path:
     """Makes the token's id alone decide its experts, by a wide margin in any precision.
 
     The residual's channel e holds expert e's logit: the embedding writes it, no block adds to it, and the routers read
     nothing else. After ALWAYS_CHOSEN, a token prefers expert 2 + id % (E - 2), and then those that follow it.
     """
-    config = json.loads((model / "config.json").read_text())
-    experts = config.get("text_config", config)["num_experts"]
+    experts = count_experts(model)
 
     def change(name: str, value: torch.Tensor) -> None:
         if name.endswith("embed_tokens.weight"):
@@ -47,6 +51,12 @@ def steer(model: Path) -> Path:
             value.copy_(torch.eye(*value.shape))
 
     return edit_tensors(model, change)
+
+
+def keep_steering(adapter: Path, model: Path) -> Path:
+    """Stops an adapter of a steered model from adding to the routers' channels."""
+    adds = re.compile(r"((out|\.o|down)_proj|experts)\.lora_B")
+    return edit_tensors(adapter, lambda name, value: adds.search(name) and value[: count_experts(model)].zero_())
 
 
 def router_logits(model: Any, rows: Sequence[Row]) -> list[torch.Tensor]:

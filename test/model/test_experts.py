@@ -62,7 +62,7 @@ def test_loss_and_every_gradient_match(cpu, without_ties, tmp_path, spec, ranks)
 
 @pytest.mark.parametrize(
     ("spec", "precision", "ranks"),
-    [(MIXTURE, "fp32", 3), (QWEN3, "fp32", None), (PRESETS["qwen3_5_moe"], "bf16", None)],
+    [(MIXTURE, "fp32", 3), (QWEN3, "fp32", None), (replace(MIXTURE, hidden=96, key_heads=8), "bf16", None)],
 )
 def test_with_an_expert_that_gets_no_token_and_one_that_gets_all(cpu_build, steered, tmp_path, spec, precision, ranks):
     launch = under_mpirun([cpu_build(precision).program], ranks)
