@@ -10,7 +10,8 @@ BEGIN_C_LINKAGE
 
 typedef enum {
     STREAM_COMPUTE,     // every op that takes no stream
-    STREAM_COLLECTIVE,  // units on their way here, from the other ranks or from the host, and gradients on their way out
+    STREAM_COLLECTIVE,  // units on their way here, from the other ranks or from the host, and gradients on their way
+                        // out
     STREAM_INPUTS,      // the layers' inputs, to the host and back
     STREAM_UPLOAD,      // optimizer state that lives on the host passes through these three in turn
     STREAM_UPDATE,

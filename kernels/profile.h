@@ -11,7 +11,7 @@ void op_end(void);
 void count_launch(void);
 long launches_so_far(void);
 
-#define WAIT_OP_NAME "wait"                 // spans in which compute waits for collectives,
+#define WAIT_OP_NAME "wait"                // spans in which compute waits for collectives,
 #define HOST_WAIT_OP_NAME "wait_for_host"  // and for what is offloaded
 #define MAX_OP_TOTALS 64
 

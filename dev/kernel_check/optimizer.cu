@@ -54,7 +54,8 @@ struct AdamState {
     void update(int t, double lr, double beta2, double weight_decay) {
         Noise noise = {random_bits(NOISE.key, t), NOISE.first_index};
         OP(adamw)
-        (weight, weight.tensor()->maximum, low_bits, m, v, gradient, n, adam_step(t, lr, beta2, weight_decay), noise, STREAM_COMPUTE);
+        (weight, weight.tensor()->maximum, low_bits, m, v, gradient, n, adam_step(t, lr, beta2, weight_decay), noise,
+         STREAM_COMPUTE);
     }
 };
 

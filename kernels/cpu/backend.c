@@ -84,6 +84,8 @@ bool host_pin(void *memory, size_t bytes) {
 
 void host_unpin(void *memory) { (void)memory; }
 
-void pinned_copy(void *out, const void *in, size_t bytes, Stream stream) { copy("pinned_copy", out, in, bytes, stream); }
+void pinned_copy(void *out, const void *in, size_t bytes, Stream stream) {
+    copy("pinned_copy", out, in, bytes, stream);
+}
 
 void *device_address(void *memory) { return memory; }

@@ -58,8 +58,8 @@ void adamw(floatX *weight, float *maximum, int8_t *low_bits, floatX *m, floatX *
            AdamStep step, Noise noise, Stream stream) {
     OpScope scope("adamw", 0, (double)n * (7 * sizeof(bf16) + 2 * sizeof(int8_t)), stream);
     if (n == 0) return;
-    launch_on(stream, n % VECTOR == 0 ? adamw_kernel<true> : adamw_kernel<false>, CEIL_DIV(n, THREADS * VECTOR), THREADS, 0,
-           weight, maximum, low_bits, m, v, gradient, n, step, noise);
+    launch_on(stream, n % VECTOR == 0 ? adamw_kernel<true> : adamw_kernel<false>, CEIL_DIV(n, THREADS * VECTOR),
+              THREADS, 0, weight, maximum, low_bits, m, v, gradient, n, step, noise);
 }
 
 void adamw_fp32(float *weight, float *m, float *v, const float *gradient, size_t n, AdamStep step) {

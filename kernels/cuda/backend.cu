@@ -16,8 +16,8 @@ static cudaStream_t streams[N_STREAMS];
 static char *workspace_memory;
 static int collective_sms;
 
-// Streams share a few hardware queues, so each is made only when it is first needed. Compute goes last when several have
-// work: it will be waiting for the others next.
+// Streams share a few hardware queues, so each is made only when it is first needed. Compute goes last when several
+// have work: it will be waiting for the others next.
 cudaStream_t cuda_stream(Stream stream) {
     if (streams[stream]) return streams[stream];
     int lowest, highest;
@@ -213,7 +213,9 @@ Event *event_create(bool timed) {
 
 void event_destroy(Event *event) { CUDA_CHECK(cudaEventDestroy((cudaEvent_t)event)); }
 void event_record(Event *event, Stream stream) { CUDA_CHECK(cudaEventRecord((cudaEvent_t)event, cuda_stream(stream))); }
-void stream_wait(Stream stream, Event *event) { CUDA_CHECK(cudaStreamWaitEvent(cuda_stream(stream), (cudaEvent_t)event)); }
+void stream_wait(Stream stream, Event *event) {
+    CUDA_CHECK(cudaStreamWaitEvent(cuda_stream(stream), (cudaEvent_t)event));
+}
 
 bool event_reached(Event *event) {
     cudaSetDevice(gpu_index);  // a new thread starts on the first GPU

@@ -63,7 +63,8 @@ void profile_print(Profile profile, const Device *device, const Arena *arena) {
     say("  %-28s %9s %7s %9s %14s %8s", "op", "ms", "share", "launches", "rate   ", "ceiling");
     for (const OpTotal *op = profile.ops; op < profile.ops + profile.n_ops; op++) {
         bool computes = op->stream == STREAM_COMPUTE;
-        if (!computes && op > profile.ops && op[-1].stream != op->stream) say(" on the %s stream:", streams[op->stream]);
+        if (!computes && op > profile.ops && op[-1].stream != op->stream)
+            say(" on the %s stream:", streams[op->stream]);
         if (!is_wait(op)) print_op(op, profile.seconds, device->peak_flops, computes ? bandwidth : 0);
         if (computes || !device->is_gpu) busy += op->seconds;  // the CPU runs the streams in turn
         launches += op->launches;

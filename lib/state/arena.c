@@ -77,7 +77,8 @@ void *arena_take_host(Arena *arena, Offload kind, size_t bytes) {
     if (!arena->base[PART_SMALL]) return NULL;
     char *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) {
-        fail_run("the host refuses %.2f GiB for offloading. Check `ulimit -v`.", (double)arena_host_bytes(arena) / 0x1p30);
+        fail_run("the host refuses %.2f GiB for offloading. Check `ulimit -v`.",
+                 (double)arena_host_bytes(arena) / 0x1p30);
     }
     madvise(memory, bytes, MADV_HUGEPAGE);  // only a hint
     arena->blocks = reallocate(arena->blocks, arena->n_blocks + 1, sizeof(HostBlock));
@@ -92,9 +93,10 @@ static void pin_block(void *context, size_t index, int worker) {
     const HostBlock block = arena->blocks[index];
     for (size_t i = 0; i < block.bytes; i += SMALLEST_PAGE_BYTES) block.memory[i] = 0;
     if (host_pin(block.memory, block.bytes)) return;
-    fail_run("the driver cannot pin the %.2f GiB of the host's memory that this rank offloads. Raise `ulimit -l`, or "
-             "pass --host-gib with what it can pin, to learn what would fit.",
-             (double)arena_host_bytes(arena) / 0x1p30);
+    fail_run(
+        "the driver cannot pin the %.2f GiB of the host's memory that this rank offloads. Raise `ulimit -l`, or "
+        "pass --host-gib with what it can pin, to learn what would fit.",
+        (double)arena_host_bytes(arena) / 0x1p30);
 }
 
 void arena_pin(const Arena *arena) {

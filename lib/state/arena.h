@@ -1,4 +1,5 @@
-// All device memory, and what is offloaded to the host, planned and then allocated once. The same code lays it out twice: first to count, then for real.
+// All device memory, and what is offloaded to the host, planned and then allocated once. The same code lays it out
+// twice: first to count, then for real.
 #pragma once
 
 #include "kernels/backend.h"

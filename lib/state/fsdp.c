@@ -30,7 +30,8 @@ static void lay_out_slot(Fsdp *fsdp, Arena *arena, int s) {
         Share *share = &fsdp->state.shares[u];
         if (unit->slot != s) continue;
         size_t bytes = unit->n_cast_groups > 0 ? share->size : 0;
-        if (comes_to_slot(fsdp, u)) weight_bytes = MAX(weight_bytes, (share->plain_size * element_bytes + bytes) * ranks);
+        if (comes_to_slot(fsdp, u))
+            weight_bytes = MAX(weight_bytes, (share->plain_size * element_bytes + bytes) * ranks);
         if (!unit->n_trained) continue;
         if (fsdp->keeps_casts && bytes) share->kept_bytes = arena_take(arena, PART_SLOTS, bytes);
         if (!fsdp->keeps_casts) own_bytes = MAX(own_bytes, bytes);
@@ -76,7 +77,7 @@ void fsdp_start(Fsdp *fsdp) {
         Event **events[] = {&slot->gathered, &slot->released, &slot->written, &slot->reduced};
         for (int e = 0; e < COUNT_OF(events); e++) *events[e] = event_create(false);
     }
-    for (Stage *stage = fsdp->stages; stage < fsdp->stages + N_STAGES; stage++) {
+    for (MomentStage *stage = fsdp->stages; stage < fsdp->stages + N_STAGES; stage++) {
         stage->arrived = event_create(false), stage->updated = event_create(false), stage->left = event_create(false);
     }
     fsdp->update_begun = event_create(false);
@@ -248,7 +249,7 @@ void fsdp_begin_update(Fsdp *fsdp) {
 Piece fsdp_acquire_piece(Fsdp *fsdp, int unit, size_t first, size_t most) {
     const Share *share = &fsdp->state.shares[unit];
     if (!share->optimizer_on_host) return (Piece){first, most, moments_from(share, first), update_stream(share)};
-    const Stage *stage = &fsdp->stages[fsdp->next_stage];
+    const MomentStage *stage = &fsdp->stages[fsdp->next_stage];
     const Piece piece = {first, MIN(most, fsdp->stage_size), stage->moments, update_stream(share)};
     stream_wait(STREAM_UPLOAD, stage->left);
     copy_moments(piece.moments, moments_from(share, first), piece.count, STREAM_UPLOAD);
@@ -260,7 +261,7 @@ Piece fsdp_acquire_piece(Fsdp *fsdp, int unit, size_t first, size_t most) {
 void fsdp_release_piece(Fsdp *fsdp, int unit, const Piece *piece) {
     const Share *share = &fsdp->state.shares[unit];
     if (!share->optimizer_on_host) return;
-    const Stage *stage = &fsdp->stages[fsdp->next_stage];
+    const MomentStage *stage = &fsdp->stages[fsdp->next_stage];
     event_record(stage->updated, STREAM_UPDATE);
     stream_wait(STREAM_DOWNLOAD, stage->updated);
     copy_moments(moments_from(share, piece->first), piece->moments, piece->count, STREAM_DOWNLOAD);

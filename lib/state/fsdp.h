@@ -31,12 +31,12 @@ typedef struct {
 typedef struct {
     Moments moments;
     Event *arrived, *updated, *left;
-} Stage;
+} MomentStage;
 
 typedef struct {
     State state;
     Slot slots[N_SLOTS];
-    Stage stages[N_STAGES];
+    MomentStage stages[N_STAGES];
     size_t stage_size;  // 0 if all optimizer state is on the device
     int next_stage;
     UnitProgress *progress;  // (units)

@@ -98,7 +98,8 @@ static void read_random_vector(float *out, const void *seed, const Parameter *pa
 void state_fill_random(State *state, uint32_t seed) {
     for (int u = 0; u < state->table->n_units; u++) {
         const Share *share = &state->shares[u];
-        fill_random(device_address(share->weight), share->count, RANDOM_MATRIX_BOUND, (Noise){seed, share->first_index});
+        fill_random(device_address(share->weight), share->count, RANDOM_MATRIX_BOUND,
+                    (Noise){seed, share->first_index});
         cast_unit_loaded(state, u);
     }
     Load load = {.state = state, .array = ARRAY_WEIGHT, .source = {.read = read_random_vector, .context = &seed}};

@@ -4,7 +4,8 @@
 
 void saved_inputs_begin(SavedInputs *inputs, int n_layers, int max_rows, int channels) {
     free(inputs->layers);
-    *inputs = (SavedInputs){.layers = allocate(n_layers, sizeof(SavedInput)), .n_layers = n_layers, .channels = channels};
+    *inputs =
+        (SavedInputs){.layers = allocate(n_layers, sizeof(SavedInput)), .n_layers = n_layers, .channels = channels};
     inputs->elements = (size_t)max_rows * channels;
 }
 

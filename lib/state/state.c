@@ -7,7 +7,8 @@
 #define PIECE_ALIGNMENT ((size_t)128)  // elements of whatever one rank sends to another
 
 static void lay_out_frozen(Share *share, Arena *arena, bool is_cast) {
-    const size_t plain_bytes = share->plain_size * arena->floatx_bytes, bytes = plain_bytes + (is_cast ? share->size : 0);
+    const size_t plain_bytes = share->plain_size * arena->floatx_bytes,
+                 bytes = plain_bytes + (is_cast ? share->size : 0);
     share->weight = share->plain = share->weights_on_host ? arena_take_host(arena, OFFLOAD_WEIGHTS, bytes)
                                                           : arena_take(arena, PART_WEIGHTS, bytes);
     if (!is_cast) return;
@@ -26,7 +27,8 @@ static void lay_out_share(Share *share, Arena *arena, const ParameterTable *tabl
     const UnitShape *unit = &table->units[u];
     const size_t size = ROUND_UP(CEIL_DIV(unit->elements, topology.shard_ranks), PIECE_ALIGNMENT * topology.replicas);
     const size_t first = MIN(size * topology.shard_rank, unit->elements);
-    share->size = size, share->count = MIN(size, unit->elements - first), share->first_index = unit->first_index + first;
+    share->size = size, share->count = MIN(size, unit->elements - first),
+    share->first_index = unit->first_index + first;
     share->plain_size =
         unit->n_cast_groups ? MIN(size, ROUND_UP(table_plain_elements(table, u), PIECE_ALIGNMENT)) : size;
     if (!unit->n_trained) {

@@ -32,7 +32,8 @@ typedef struct {
         *frozen_bytes;    // (size) frozen 8-bit weights are held in no other form: `weight` lasts only while they load
     uint8_t *kept_bytes;  // (size) trained weights, cast once for a whole step; NULL where memory is short
 
-    // In the host's pinned memory, then: `plain` and `frozen_bytes` of a frozen unit; m, v and low_bits of one that trains.
+    // In the host's pinned memory, then: `plain` and `frozen_bytes` of a frozen unit; m, v and low_bits of one that
+    // trains.
     bool weights_on_host, optimizer_on_host;
 } Share;
 

@@ -104,7 +104,8 @@ void unit_prefetch(Weights *weights, int unit) {
 }
 
 void unit_prefetch_from_host(Weights *weights, int unit) {
-    fsdp_prefetch_from_host(&weights->of_model, frozen_part_of(weights, unit) >= 0 ? frozen_part_of(weights, unit) : unit);
+    fsdp_prefetch_from_host(&weights->of_model,
+                            frozen_part_of(weights, unit) >= 0 ? frozen_part_of(weights, unit) : unit);
 }
 
 Unit unit_acquire(Weights *weights, int unit, bool with_gradient) {

@@ -49,7 +49,7 @@ typedef struct {
     floatX *adapters, *adapter_gradient;
 } Unit;
 
-void unit_prefetch(Weights *weights, int unit);  // starts its gather, if its slot is free
+void unit_prefetch(Weights *weights, int unit);            // starts its gather, if its slot is free
 void unit_prefetch_from_host(Weights *weights, int unit);  // only of what lives there
 Unit unit_acquire(Weights *weights, int unit, bool with_gradient);
 void unit_release(Weights *weights, const Unit *unit);  // and sends its gradient off, which must be written whole

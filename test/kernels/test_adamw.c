@@ -31,7 +31,8 @@ static void run_steps(Trained *x, double rate) {
                          .eps = 1e-8f,
                          .step_size = (float)(rate / (1 - pow(BETA1, t))),
                          .second_correction = (float)(1 / (1 - pow(BETA2, t)))};
-        adamw(x->weight, NULL, x->low_bits, x->m, x->v, x->gradient, N, step, (Noise){random_bits(7, t), 0}, STREAM_COMPUTE);
+        adamw(x->weight, NULL, x->low_bits, x->m, x->v, x->gradient, N, step, (Noise){random_bits(7, t), 0},
+              STREAM_COMPUTE);
     }
 }
 
