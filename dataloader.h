@@ -4,6 +4,8 @@
 //
 // An epoch's packs depend on the data, the seed, the epoch and the capacity alone. So every rank lays them out for
 // itself, any step can be asked for at any time, and the cursor of a resumed run is its step number.
+//
+// A preference pair is laid out as one example, and becomes two only in the Pack. So its members always share one.
 #pragma once
 
 #include <limits.h>
@@ -174,10 +176,15 @@ static inline void check_examples_fit(const Dataset *data, int capacity) {
     }
     if (n_too_long == 0) return;
     fail_input(
-        "%s: %s of %s examples %s longer than --tokens %d; the longest has %s tokens. Examples are never cut: "
+        "%s: %s of %s %s %s longer than --tokens %d; the longest has %s tokens. Examples are never cut: "
         "raise --tokens to %d, or run scripts/tokenize.sh again with --max-tokens %d.",
-        data->name, with_commas(n_too_long).text, with_commas(data->n_examples).text, n_too_long == 1 ? "is" : "are",
-        capacity, with_commas(longest).text, longest, capacity);
+        data->name, with_commas(n_too_long).text, with_commas(data->n_examples).text, dataset_noun(data),
+        n_too_long == 1 ? "is" : "are", capacity, with_commas(longest).text, longest, capacity);
+}
+
+// Of a pair's first member. 0 for a plain example.
+static inline int chosen_length(const Dataset *data, int example) {
+    return dataset_has_pairs(data) ? data->chosen_lengths[example] : 0;
 }
 
 // Raises max_rows and max_tiles to what this pack needs, and returns its tokens.
@@ -185,10 +192,11 @@ static inline int measure_pack(DataLoader *loader, PackSpan pack) {
     int tokens = 0, used_rows = 0, tiles = 0;
     for (int i = 0; i < pack.count; i++) {
         int length = loader->data->lengths[loader->order[pack.first + i]];
+        int chosen = chosen_length(loader->data, loader->order[pack.first + i]);
         int padding = MAX(pack.padded_length - length, 0);
         tokens += length;
         used_rows += length + padding;
-        tiles += CEIL_DIV(length, TILE_ROWS) + CEIL_DIV(padding, TILE_ROWS);
+        tiles += CEIL_DIV(chosen, TILE_ROWS) + CEIL_DIV(length - chosen, TILE_ROWS) + CEIL_DIV(padding, TILE_ROWS);
     }
     int rows = ROUND_UP(MAX(used_rows, 1), ROW_MULTIPLE);
     loader->max_rows = MAX(loader->max_rows, rows);
@@ -278,14 +286,16 @@ typedef struct {
     int epoch;                   // from 0
     int first_pack, n_packs;     // in that epoch; its last step may have fewer than `batch`
     int64_t tokens, supervised;  // over all of them, without padding
+    int pairs;
 } StepData;
 
 // Steps count from 0.
 static inline StepData dataloader_step(DataLoader *loader, int step) {
     int first_pack = seek_step(loader, step);
-    StepData result = {loader->epoch, first_pack, MIN(loader->options.batch, loader->n_packs - first_pack), 0, 0};
+    StepData result = {loader->epoch, first_pack, MIN(loader->options.batch, loader->n_packs - first_pack), 0, 0, 0};
     for (int index = 0; index < result.n_packs; index++) {
         PackSpan pack = loader->packs[first_pack + index];
+        if (dataset_has_pairs(loader->data)) result.pairs += pack.count;
         for (int i = pack.first; i < pack.first + pack.count; i++) {
             result.tokens += loader->data->lengths[loader->order[i]];
             result.supervised += dataset_count_targets(loader->data, loader->order[i]);
@@ -308,6 +318,9 @@ typedef struct {
     int *lengths;      // (n_examples) in row order
     bool *is_padding;  // (n_examples)
 
+    int n_pairs;                // if there are any, the examples that are not padding are chosen and rejected in turns
+    PairLogP *reference_log_p;  // (n_pairs) zeros without a reference
+
     int *tokens;         // (rows)
     int *position_ids;   // (rows) 0 at each example's first row
     int *targets;        // (rows) the example's next token if that is a target, else -1
@@ -329,17 +342,21 @@ static inline Pack pack_create(int max_rows) {
     int *memory = (int *)allocate(max_rows, COUNT_OF(arrays) * sizeof(int));
     for (int i = 0; i < COUNT_OF(arrays); i++) *arrays[i] = memory + (size_t)i * max_rows;
     pack.is_padding = (bool *)allocate(max_rows, sizeof(bool));
+    pack.reference_log_p = (PairLogP *)allocate(max_rows / 2, sizeof(PairLogP));
     return pack;
 }
 
 static inline void pack_free(Pack *pack) {
     free(pack->lengths);  // the first of the arrays that share one allocation
     free(pack->is_padding);
+    free(pack->reference_log_p);
     memset(pack, 0, sizeof *pack);
 }
 
 // A pack is made by pack_clear(), pack_append() for each example, and pack_finish().
-static inline void pack_clear(Pack *pack) { pack->rows = pack->n_tokens = pack->n_supervised = pack->n_examples = 0; }
+static inline void pack_clear(Pack *pack) {
+    pack->rows = pack->n_tokens = pack->n_supervised = pack->n_examples = pack->n_pairs = 0;
+}
 
 static inline int token_id(const Pack *pack, uint32_t stored) {
     return MIN((int)(stored & ~TOKEN_IS_TARGET), pack->last_id);
@@ -373,17 +390,30 @@ static inline void pack_finish(Pack *pack) {
     sort_by_key(pack->rows_by_token, pack->rows, pack->tokens);
 }
 
-// Pack `index` of a step. Past the step's last it is all padding: a rank with nothing to do still joins the others.
-static inline void dataloader_fill(Pack *pack, DataLoader *loader, int step, int index) {
-    int first_pack = seek_step(loader, step);
+static inline void pack_append_example(Pack *pack, const Dataset *data, int example) {
+    const int chosen = chosen_length(data, example);
+    pack_append(pack, data->tokens[example], chosen);
+    pack_append(pack, data->tokens[example] + chosen, data->lengths[example] - chosen);
+    if (data->reference_log_p) pack->reference_log_p[pack->n_pairs] = data->reference_log_p[example];
+    pack->n_pairs += dataset_has_pairs(data);
+}
+
+// Pack `number` of the epoch that is laid out, or with -1 one that is all padding.
+static inline void dataloader_fill_from_epoch(Pack *pack, const DataLoader *loader, int number) {
     pack_clear(pack);
-    if (index < MIN(loader->options.batch, loader->n_packs - first_pack)) {
-        PackSpan span = loader->packs[first_pack + index];
+    if (number >= 0) {
+        PackSpan span = loader->packs[number];
         for (int i = span.first; i < span.first + span.count; i++) {
-            int length = loader->data->lengths[loader->order[i]];
-            pack_append(pack, loader->data->tokens[loader->order[i]], length);
-            pack_append(pack, NULL, span.padded_length - length);
+            pack_append_example(pack, loader->data, loader->order[i]);
+            pack_append(pack, NULL, span.padded_length - loader->data->lengths[loader->order[i]]);
         }
     }
     pack_finish(pack);
+}
+
+// Pack `index` of a step. Past the step's last it is all padding: a rank with nothing to do still joins the others.
+static inline void dataloader_fill(Pack *pack, DataLoader *loader, int step, int index) {
+    int first_pack = seek_step(loader, step);
+    bool exists = index < MIN(loader->options.batch, loader->n_packs - first_pack);
+    dataloader_fill_from_epoch(pack, loader, exists ? first_pack + index : -1);
 }

@@ -191,8 +191,14 @@ static inline void tokenizer_print_pack(FILE *out, const Tokenizer *tokenizer, c
             continue;
         }
         for (int row = start; row < end; row++) n_targets += pack->targets[row] >= 0;
-        fprintf(out, "--- example %d: rows %d to %d, positions %d to %d, %d targets\n", ++n_shown, start, end - 1,
-                pack->position_ids[start], pack->position_ids[end - 1], n_targets);
+        if (pack->n_pairs > 0) {
+            fprintf(out, "--- pair %d, %s", n_shown / 2 + 1, n_shown % 2 == 0 ? "chosen" : "rejected");
+        } else {
+            fprintf(out, "--- example %d", n_shown + 1);
+        }
+        n_shown++;
+        fprintf(out, ": rows %d to %d, positions %d to %d, %d targets\n", start, end - 1, pack->position_ids[start],
+                pack->position_ids[end - 1], n_targets);
         for (int first = start, last = start; first < end; first = last) {
             bool marked = is_predicted(pack, first);
             while (last < end && is_predicted(pack, last) == marked) last++;

@@ -54,7 +54,9 @@
 #include "lib/run/disk_space.h"
 #include "lib/run/eval_only.h"
 #include "lib/run/freeze.h"
+#include "lib/run/pairs.h"
 #include "lib/run/plan.h"
+#include "lib/run/reference.h"
 #include "lib/run/routers.h"
 #include "lib/run/run.h"
 #include "lib/run/run_data.h"
@@ -141,6 +143,7 @@ typedef struct {
 
 typedef struct {
     Config config;
+    const Objective *objective;
     Weights weights;
     Routers routers;
     Layer layers[MAX_LAYERS];
@@ -229,7 +232,7 @@ static void declare_layer(Model *model, int l) {
 
 // The embedding and the head are the largest units. They share slot 0, so that slot 1 need only hold a layer.
 static void model_declare(Model *model, Config config, const Options *options) {
-    model->config = config;
+    model->config = config, model->objective = &options->objective;
     ParameterTable *table = &model->weights.table;
     table->format = options_format(options);
     config_check_format(&config, table->format);
@@ -1059,6 +1062,8 @@ static double pack_flops(const Model *model) {
 //
 // The targets are counted before any pack runs. So each pack's gradient has its final scale at once, and the step's is
 // their plain sum, however the packs are spread over the ranks.
+// A preference objective weighs an answer by how it fares against the other of its pair: see lib/run/objective.c. That
+// takes log_p first, so the head runs forward once more. DPO also needs the reference's log_p, from score_pack().
 
 static void weigh_targets_alike(Model *model, double targets_in_step) {
     const int count = model->host_pack.head_rows;
@@ -1066,6 +1071,16 @@ static void weigh_targets_alike(Model *model, double targets_in_step) {
     for (int i = 0; i < count; i++) weights[i] = (float)(1 / targets_in_step);
     device_upload(model->pack.target_weights, weights, count * sizeof *weights);
     free(weights);
+}
+
+static void score_pack(void *model) {
+    layers_forward((Model *)model, PASS_EVALUATE);
+    head_forward((Model *)model);
+}
+
+static Scorer scorer_of(Model *model) {
+    Scorer scorer = {score_pack, model, &model->weights, &model->host_pack, model->pack.log_p};
+    return scorer;
 }
 
 static void loss_begin(Model *model) { device_zero(model->log_p_sum, sizeof(double), STREAM_COMPUTE); }
@@ -1076,7 +1091,7 @@ static double mean_loss(Model *model, double targets) {
     double log_p = 0;
     device_download(&log_p, model->log_p_sum, sizeof log_p);
     fsdp_sum(model->weights.trained, &log_p, 1);
-    return (0 - log_p) / targets;  // not -log_p, which is -0 without targets
+    return (0 - log_p) / fmax(targets, 1);  // not -log_p, which is -0 without targets
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -1101,8 +1116,13 @@ static StepReport compute_gradient(Model *model, DataLoader *loader, int step, i
     loss_begin(model);
     for (int round = 0; round < rounds; round++) {
         dataloader_fill(&model->host_pack, loader, step, round * ranks + topology_rank(topology));
-        weigh_targets_alike(model, targets);
+        if (data.pairs == 0) weigh_targets_alike(model, targets);
         layers_forward(model, PASS_TRAIN);
+        if (data.pairs > 0) {
+            head_forward(model);
+            pairs_judge(&report.pairs, model->objective, &model->host_pack, model->pack.log_p,
+                        model->pack.target_weights, data.pairs);
+        }
         head_backward(model);
         loss_add_pack(model);
         layers_backward(model);
@@ -1110,7 +1130,7 @@ static StepReport compute_gradient(Model *model, DataLoader *loader, int step, i
         if (own_tokens) *own_tokens += model->host_pack.n_tokens;
     }
     report.gradient_norm = fsdp_finish_step(trained);
-    report.loss = mean_loss(model, targets);
+    report.loss = data.pairs > 0 ? pairs_mean_loss(&report.pairs, trained) : mean_loss(model, targets);
     report.load = routers_finish_step(&model->routers, trained);
     fsdp_sum(trained, &report.flops, 1);
     return report;
@@ -1118,27 +1138,30 @@ static StepReport compute_gradient(Model *model, DataLoader *loader, int step, i
 
 // The mean loss over every target from `first_step` on, and the share of them that the model would have chosen. The
 // loader's steps must have one pack a rank.
-static Score evaluate(Model *model, DataLoader *loader, int first_step) {
+static Evaluation evaluate(Model *model, DataLoader *loader, int first_step) {
     wall_time_goes_to(TIME_EVALUATING);
     watch_activity("validation");
     progress_begin("evaluating", loader->n_steps);
     double targets = 0, hits = 0;
+    const bool has_pairs = dataset_has_pairs(loader->data);
+    Evaluation result = {{0, 0, 0}, {0, 0, 0, 0, 0, 0}};
     loss_begin(model);
     device_zero(model->hit_sum, sizeof(double), STREAM_COMPUTE);
     for (int step = first_step; step < loader->n_steps; step++) {
         targets += (double)dataloader_step(loader, step).supervised;
         dataloader_fill(&model->host_pack, loader, step, this_rank());
-        layers_forward(model, PASS_EVALUATE);
-        head_forward(model);
+        score_pack(model);
+        if (has_pairs) pairs_judge(&result.pairs, model->objective, &model->host_pack, model->pack.log_p, NULL, 0);
         loss_add_pack(model);
         add_up(model->hit_sum, model->pack.hits, model->pack.head_rows);
         progress_add(1);
     }
     device_download(&hits, model->hit_sum, sizeof hits);
     fsdp_sum(model->weights.trained, &hits, 1);
-    Score score = {mean_loss(model, fmax(targets, 1)), hits / fmax(targets, 1), 0};
+    result.score.loss = has_pairs ? pairs_mean_loss(&result.pairs, model->weights.trained) : mean_loss(model, targets);
+    result.score.accuracy = hits / fmax(targets, 1);
     progress_end();
-    return score;
+    return result;
 }
 
 // Greedy answers to the sampler's prompts, a token a pass. Only each prompt's last row needs logits: one chunk.
@@ -1216,6 +1239,7 @@ static void fine_tune(Model *model, Options *options, const Device *device, RunD
     State *state = &model->weights.trained->state;
     Outputs outputs = {options, &source, &model->weights.adapters};
     run_check(&run, n_steps, &outputs);
+    Reference reference = reference_open(options, data, &run, &source, &peft);
 
     model_allocate(model, &plan);
     // What trains starts from `start`, unless run_start() finds a checkpoint to resume.
@@ -1225,16 +1249,18 @@ static void fine_tune(Model *model, Options *options, const Device *device, RunD
     }
     run_start(&run, &model->weights.of_model.state, state, start, device->peak_flops * rank_count() / device->sharers);
     health_start(device->bus_id);
+    if (!reference_complete(&reference, scorer_of(model))) return;
 
     double last_loss = 0;
     for (int step = first_step;; step++) {
         bool is_last = step == n_steps;
         if (run_evaluates(&run)) {
-            Score score = evaluate(model, &data->validation, 0);
-            last_loss = score.loss;
-            if (!run_takes_evaluation(&run, score)) is_last = true;  // --patience has run out
+            Evaluation evaluation = evaluate(model, &data->validation, 0);
+            last_loss = evaluation.score.loss;
+            if (!run_takes_evaluation(&run, evaluation)) is_last = true;  // --patience has run out
         } else if (is_last && step > 0) {
-            last_loss = evaluate(model, &data->train, step - 1).loss;  // no later step would show a ruinous update
+            last_loss =
+                evaluate(model, &data->train, step - 1).score.loss;  // no later step would show a ruinous update
         }
         if (sampler_is_due(&data->sampler, step, is_last ? step : n_steps)) {
             sample(model, &data->sampler);
@@ -1261,6 +1287,7 @@ static void evaluate_only(Model *model, Options *options, const Device *device, 
     run_data_lay_out(data, options, 0);
     run_data_print(data);
     Plan plan = plan_model(model, options, device, data);
+    Reference reference = reference_open(options, data, NULL, &source, &peft);
     eval_only_check(options);
     model_allocate(model, &plan);
     watch_expect_disk_waits();
@@ -1270,13 +1297,14 @@ static void evaluate_only(Model *model, Options *options, const Device *device, 
     ranks_barrier();
 
     Metrics metrics = eval_only_start(options);
-    Score score = evaluate(model, &data->validation, 0);
-    metrics_validation(&metrics, 0, score.loss, score.accuracy);
+    reference_complete(&reference, scorer_of(model));
+    Evaluation evaluation = evaluate(model, &data->validation, 0);
+    metrics_validation(&metrics, 0, evaluation.score.loss, evaluation.score.accuracy, &evaluation.pairs);
     if (sampler_is_due(&data->sampler, 0, 0)) {
         sample(model, &data->sampler);
         sampler_report(&data->sampler, &metrics, 0);
     }
-    eval_only_finish(score, &data->validation_set);
+    eval_only_finish(evaluation, &data->validation_set);
 }
 
 static void export_checkpoint(Model *model, Options *options) {
@@ -1324,10 +1352,12 @@ static void bench(Model *model, Options *options, const Device *device, RunData 
     run_data_make_up(data, options, model->config.vocabulary, warmup + timed + 1);
     Plan plan = plan_model(model, options, device, data);
     fill_with_random_weights(model, &plan, options->seed);
+    const double reference_rate = reference_bench(options, data, scorer_of(model), warmup);
     for (int step = 0; step < warmup; step++) bench_step(model, options, data, step, NULL);
 
     device_synchronize();
-    BenchResult result = {timed, 0, 0, -seconds_now(), -launches_so_far(), -fsdp_link_bytes(), {0, 0, 0, 0}};
+    BenchResult result = {timed,         0, 0, -seconds_now(), -launches_so_far(), -fsdp_link_bytes(), {0, 0, 0, 0},
+                          reference_rate};
     for (int step = warmup; step < warmup + timed; step++) {
         const StepReport report = bench_step(model, options, data, step, &result.tokens);
         result.flops += report.flops, result.load = report.load;

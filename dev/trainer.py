@@ -31,6 +31,7 @@ SETTINGS = {
 CHAT_START_TOKENS = 384
 
 Row = dict[str, list[int]]  # input_ids and labels, as transformers takes them
+Pair = dict[str, Row]  # chosen and rejected
 
 
 class CheckFailed(Exception):
@@ -146,6 +147,17 @@ def random_rows(lengths: Sequence[int], vocabulary: int, seed: int = 0) -> list[
         is_target[-1] = True
         rows.append({"input_ids": ids.tolist(), "labels": np.where(is_target, ids, NO_LOSS).tolist()})
     return rows
+
+
+def random_pairs(lengths: Sequence[tuple[int, int, int]], vocabulary: int, seed: int = 0) -> list[Pair]:
+    """Of random tokens, from the lengths of each prompt, chosen answer and rejected answer."""
+    generator = np.random.default_rng(seed)
+    pairs = []
+    for three in lengths:
+        prompt, *answers = (generator.integers(vocabulary, size=length).tolist() for length in three)
+        rows = [{"input_ids": prompt + answer, "labels": [NO_LOSS] * len(prompt) + answer} for answer in answers]
+        pairs.append({"chosen": rows[0], "rejected": rows[1]})
+    return pairs
 
 
 def count_tokens(rows: Sequence[Row]) -> int:

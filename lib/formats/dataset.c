@@ -14,13 +14,16 @@
 #include "lib/base/json.h"
 
 #define SHARD_MAGIC "QWENSHRD"
-#define NEWEST_SHARD_VERSION 2
+#define VERSION_OF_PAIRS 3
+#define NEWEST_SHARD_VERSION 3
 #define TOKENIZE_AGAIN "Run scripts/tokenize.sh again."
 
 _Static_assert(sizeof(TokenShardHeader) == 64, "the header's fields lie as in the file");
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Opening
+
+static bool holds_pairs(const TokenShardHeader *header) { return header->version == VERSION_OF_PAIRS; }
 
 static void check_header(const TokenShardHeader *header, const File *file) {
     if (memcmp(header->magic, SHARD_MAGIC, sizeof header->magic) != 0) {
@@ -35,7 +38,7 @@ static void check_header(const TokenShardHeader *header, const File *file) {
         fail_input("%s: the header is damaged: its checksum does not match. " TOKENIZE_AGAIN, file->path);
     }
     if (header->n_examples < 1 || header->n_examples > header->n_tokens || header->n_tokens > INT64_MAX / 8 ||
-        header->index_in_set >= header->set_size) {
+        header->index_in_set >= header->set_size || (holds_pairs(header) && header->n_examples % 2 != 0)) {
         fail_input("%s: the header is impossible: %s examples of %s tokens, shard %u of %u. " TOKENIZE_AGAIN,
                    file->path, with_commas(header->n_examples).text, with_commas(header->n_tokens).text,
                    header->index_in_set, header->set_size);
@@ -112,13 +115,20 @@ static void add_examples(Dataset *data, const TokenShard *shard) {
     uint64_t start = 0;
     for (uint64_t i = 0; i < header->n_examples; i++) {
         uint32_t length = shard->lengths[i];
-        if (length < 1 || length > INT_MAX || length > header->n_tokens - start) {
+        const bool is_rejected = holds_pairs(header) && i % 2 == 1;
+        const uint32_t before = is_rejected ? shard->lengths[i - 1] : 0;
+        if (length < 1 || length > INT_MAX - before || length > header->n_tokens - start) {
             fail_input("%s: the file is damaged: example %s has %s tokens, of %s that are left. " TOKENIZE_AGAIN,
                        shard->path, with_commas(i).text, with_commas(length).text,
                        with_commas(header->n_tokens - start).text);
         }
-        data->tokens[data->n_examples] = shard->tokens + start;
-        data->lengths[data->n_examples++] = (int)length;
+        if (is_rejected) {
+            data->chosen_lengths[data->n_examples - 1] = (int)before;
+            data->lengths[data->n_examples - 1] += (int)length;
+        } else {
+            data->tokens[data->n_examples] = shard->tokens + start;
+            data->lengths[data->n_examples++] = (int)length;
+        }
         start += length;
     }
     if (start != header->n_tokens) {
@@ -128,12 +138,19 @@ static void add_examples(Dataset *data, const TokenShard *shard) {
     data->n_tokens += header->n_tokens;
     uint64_t identity[] = {header->body_checksum, header->n_examples, header->n_tokens};
     data->fingerprint = crc32_update(data->fingerprint, identity, sizeof identity);
+    if (holds_pairs(header)) data->fingerprint = crc32_update(data->fingerprint, &header->version, sizeof(uint32_t));
+}
+
+static int count_targets(const uint32_t *tokens, int length) {
+    int count = 0;
+    for (int i = 1; i < length; i++) count += (tokens[i] & TOKEN_IS_TARGET) != 0;
+    return count;
 }
 
 int dataset_count_targets(const Dataset *data, int example) {
-    int count = 0;
-    for (int i = 1; i < data->lengths[example]; i++) count += (data->tokens[example][i] & TOKEN_IS_TARGET) != 0;
-    return count;
+    const uint32_t *tokens = data->tokens[example];
+    const int chosen = dataset_has_pairs(data) ? data->chosen_lengths[example] : 0;
+    return count_targets(tokens, chosen) + count_targets(tokens + chosen, data->lengths[example] - chosen);
 }
 
 static void check_there_is_a_target(const Dataset *data) {
@@ -180,6 +197,10 @@ Dataset dataset_open(const char *folder, const char *split) {
     uint64_t n_examples = 0;
     for (int i = 0; i < data.n_shards; i++) {
         data.shards[i] = map_shard(folder, listing.names[i]);
+        if (holds_pairs(data.shards[i].header) != holds_pairs(data.shards[0].header)) {
+            fail_input("%s, %s: one holds pairs, and the other plain examples. Keep each kind in a folder of its own.",
+                       data.shards[0].path, data.shards[i].path);
+        }
         n_examples += data.shards[i].header->n_examples;
         if (n_examples > DATASET_MAX_EXAMPLES) {
             fail_input("%s: more than %s examples.", data.name, with_commas(DATASET_MAX_EXAMPLES).text);
@@ -190,6 +211,8 @@ Dataset dataset_open(const char *folder, const char *split) {
 
     data.tokens = allocate(n_examples, sizeof *data.tokens);
     data.lengths = allocate(n_examples, sizeof *data.lengths);
+    if (data.n_shards > 0 && holds_pairs(data.shards[0].header))
+        data.chosen_lengths = allocate(n_examples, sizeof(int));
     for (int i = 0; i < data.n_shards; i++) add_examples(&data, &data.shards[i]);
     if (data.n_examples > 0) check_there_is_a_target(&data);
     return data;
@@ -204,6 +227,8 @@ void dataset_close(Dataset *data) {
     free(data->name);
     free(data->tokens);
     free(data->lengths);
+    free(data->chosen_lengths);
+    free(data->reference_log_p);
     free(data->synthetic_tokens);
     *data = (Dataset){0};
 }
@@ -218,6 +243,10 @@ static void verify_shard(const TokenShard *shard, int vocabulary) {
     }
     const uint32_t *token = shard->tokens;
     for (uint64_t example = 0; example < shard->header->n_examples; example++) {
+        if (holds_pairs(shard->header) && count_targets(token, (int)shard->lengths[example]) == 0) {
+            fail_input("%s, pair %s: its %s member has no target. " TOKENIZE_AGAIN, shard->path,
+                       with_commas(example / 2).text, example % 2 == 0 ? "chosen" : "rejected");
+        }
         for (uint32_t position = 0; position < shard->lengths[example]; position++) {
             uint32_t id = *token++ & ~TOKEN_IS_TARGET;
             if (id < (uint32_t)vocabulary) continue;
@@ -264,6 +293,8 @@ static uint32_t hash_of_template_in_json(const char *folder, const char *name) {
     return hash;
 }
 
+uint32_t tokenizer_hash(const char *model_folder) { return hash_of_file(model_folder, "tokenizer.json"); }
+
 uint32_t chat_template_hash(const char *model_folder) {
     uint32_t hash = hash_of_file(model_folder, "chat_template.jinja");
     if (!hash) hash = hash_of_template_in_json(model_folder, "tokenizer_config.json");
@@ -271,17 +302,17 @@ uint32_t chat_template_hash(const char *model_folder) {
 }
 
 char *dataset_check_model(const Dataset *data, const char *model_folder) {
-    uint32_t tokenizer_hash = hash_of_file(model_folder, "tokenizer.json");
+    uint32_t model_hash = tokenizer_hash(model_folder);
     uint32_t template_hash = chat_template_hash(model_folder);
 
     char *warning = NULL;
     for (int i = 0; i < data->n_shards; i++) {
         const TokenShardHeader *header = data->shards[i].header;
-        if (tokenizer_hash && header->tokenizer_hash && header->tokenizer_hash != tokenizer_hash) {
+        if (model_hash && header->tokenizer_hash && header->tokenizer_hash != model_hash) {
             fail_input(
                 "%s was made with another tokenizer (hash %08x) than %s/tokenizer.json (hash %08x). Run "
                 "scripts/tokenize.sh with this --model.",
-                data->shards[i].path, header->tokenizer_hash, model_folder, tokenizer_hash);
+                data->shards[i].path, header->tokenizer_hash, model_folder, model_hash);
         }
         bool has_other_template = template_hash && header->template_hash && header->template_hash != template_hash;
         if (!warning && has_other_template && header->rendering_bytes == 0) {
@@ -316,7 +347,7 @@ static int ultrachat_length(uint32_t key, uint64_t example, int max_length) {
 // The examples are windows on one run of random tokens, so that millions of them take little memory.
 Dataset dataset_synthetic(int n_examples, int length, int max_length, int vocabulary, uint32_t seed) {
     uint32_t token_key = random_bits(seed, 1), length_key = random_bits(seed, 2), start_key = random_bits(seed, 3);
-    size_t n_stored = (size_t)SYNTHETIC_STARTS + MAX(length, max_length);
+    size_t n_stored = SYNTHETIC_STARTS + 2 * (size_t)MAX(length, max_length);  // a window may hold a pair
     int identity[] = {n_examples, length, max_length, vocabulary};
     Dataset data = {.name = format_text("the benchmark's data"),
                     .n_examples = n_examples,
@@ -333,4 +364,15 @@ Dataset dataset_synthetic(int n_examples, int length, int max_length, int vocabu
         data.n_tokens += data.lengths[i];
     }
     return data;
+}
+
+void dataset_pair_up(Dataset *data) {
+    data->n_examples /= 2;
+    data->chosen_lengths = allocate(data->n_examples, sizeof *data->chosen_lengths);
+    data->n_tokens = 0;
+    for (int pair = 0, member = 0; pair < data->n_examples; pair++, member += 2) {
+        data->chosen_lengths[pair] = data->lengths[member];
+        data->lengths[pair] = data->lengths[member] + data->lengths[member + 1];
+        data->n_tokens += data->lengths[pair];
+    }
 }

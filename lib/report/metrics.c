@@ -86,18 +86,35 @@ static char *load_as_json(const LoadReport *load) {
                        balances ? json_number(load->balance_loss).text : "");
 }
 
+char *pairs_as_json(const PairSums *s, const char *prefix) {
+    if (s->pairs == 0) return format_text("%s", "");
+    return format_text(
+        ", \"%spairs\": %.0f, \"%sreward_accuracy\": %s, \"%sreward_margin\": %s, \"%schosen_logp\": %s, "
+        "\"%srejected_logp\": %s",
+        prefix, s->pairs, prefix, json_number(s->wins / s->pairs).text, prefix,
+        json_number(s->reward_margin / s->pairs).text, prefix, json_number(s->chosen_log_p / s->pairs).text, prefix,
+        json_number(s->rejected_log_p / s->pairs).text);
+}
+
+// The same for the terminal.
+static char *pairs_as_text(const PairSums *s) {
+    if (s->pairs == 0) return format_text("%s", "");
+    return format_text(" | reward accuracy %.1f%% | margin %.3f", 100 * s->wins / s->pairs,
+                       s->reward_margin / s->pairs);
+}
+
 void metrics_step(Metrics *metrics, const StepReport *r) {
     char *gpus = health_check(r->step);
     if (this_rank() != 0) return;
     double rate = (double)r->tokens / r->seconds;
-    char *load = load_as_json(&r->load);
+    char *load = load_as_json(&r->load), *pairs = pairs_as_json(&r->pairs, "");
     append(&metrics->steps,
            format_text("{\"step\": %d, \"loss\": %s, \"grad_norm\": %s, \"lr\": %s, \"tokens\": %lld, "
-                       "\"supervised_tokens\": %lld, \"tokens_per_second\": %.1f, \"epoch\": %d%s%s%s%s}\n",
+                       "\"supervised_tokens\": %lld, \"tokens_per_second\": %.1f, \"epoch\": %d%s%s%s%s%s}\n",
                        r->step, json_number(r->loss).text, json_number(r->gradient_norm).text, json_number(r->lr).text,
-                       (long long)r->tokens, (long long)r->supervised_tokens, rate, r->epoch, load,
+                       (long long)r->tokens, (long long)r->supervised_tokens, rate, r->epoch, pairs, load,
                        r->skipped ? ", \"skipped\": true" : "", gpus ? ", \"gpus\": " : "", gpus ? gpus : ""));
-    free(gpus), free(load);
+    free(gpus), free(load), free(pairs);
 
     // The first step warms everything up, so the second replaces it.
     int weight = MAX(1, MIN(metrics->steps_timed, 20));
@@ -107,17 +124,21 @@ void metrics_step(Metrics *metrics, const StepReport *r) {
     if (metrics->peak_flops > 0) {
         snprintf(mfu.text, sizeof mfu.text, "%.1f%%", 100 * r->flops / r->seconds / metrics->peak_flops);
     }
-    say("step %*d/%d | loss %.4f | grad norm %.3f | lr %.2e | %s tokens/s | MFU %s | %s left",
-        snprintf(NULL, 0, "%d", r->n_steps), r->step, r->n_steps, r->loss, r->gradient_norm, r->lr,
+    char *rewards = pairs_as_text(&r->pairs);
+    say("step %*d/%d | loss %.4f%s | grad norm %.3f | lr %.2e | %s tokens/s | MFU %s | %s left",
+        snprintf(NULL, 0, "%d", r->n_steps), r->step, r->n_steps, r->loss, rewards, r->gradient_norm, r->lr,
         with_commas((unsigned long long)rate).text, mfu.text,
         as_duration(metrics->usual_seconds * (r->n_steps - r->step)).text);
+    free(rewards);
 }
 
-void metrics_validation(Metrics *metrics, int step, double loss, double accuracy) {
+void metrics_validation(Metrics *metrics, int step, double loss, double accuracy, const PairSums *pairs) {
     if (this_rank() != 0) return;
-    append(&metrics->steps, format_text("{\"step\": %d, \"val_loss\": %s, \"val_accuracy\": %s}\n", step,
-                                        json_number(loss).text, json_number(accuracy).text));
-    say("validation loss %.4f after step %d | token accuracy %.2f%%", loss, step, 100 * accuracy);
+    char *keys = pairs_as_json(pairs, "val_"), *rewards = pairs_as_text(pairs);
+    append(&metrics->steps, format_text("{\"step\": %d, \"val_loss\": %s, \"val_accuracy\": %s%s}\n", step,
+                                        json_number(loss).text, json_number(accuracy).text, keys));
+    say("validation loss %.4f after step %d | token accuracy %.2f%%%s", loss, step, 100 * accuracy, rewards);
+    free(keys), free(rewards);
 }
 
 void metrics_sample(Metrics *metrics, const SampleReport *r) {

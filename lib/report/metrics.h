@@ -14,12 +14,22 @@ typedef struct {
     double balance_loss;  // before its weight; 0 unless it is on
 } LoadReport;
 
+// Sums over preference pairs. All zeros in plain fine-tuning.
+typedef struct {
+    double pairs, loss;
+    double wins;  // pairs whose reward margin is above 0
+    double reward_margin, chosen_log_p, rejected_log_p;
+} PairSums;
+
+char *pairs_as_json(const PairSums *sums, const char *prefix);  // their means, as keys to append; to be freed
+
 typedef struct {
     int step, n_steps, epoch;  // from 1
     double loss, gradient_norm, lr;
     int64_t tokens, supervised_tokens;  // of all ranks, without padding
     double seconds, flops;
     LoadReport load;
+    PairSums pairs;
     bool skipped;  // the weights were left as they were
 } StepReport;
 
@@ -49,7 +59,7 @@ typedef struct {
 // makes later ones again.
 Metrics metrics_open(const char *path, int step, double peak_flops);
 void metrics_step(Metrics *metrics, const StepReport *report);  // all ranks call this: it gathers the GPUs' health
-void metrics_validation(Metrics *metrics, int step, double loss, double accuracy);
+void metrics_validation(Metrics *metrics, int step, double loss, double accuracy, const PairSums *pairs);
 void metrics_sample(Metrics *metrics, const SampleReport *report);
 
 // The last record of a run that has exported, and of no other.

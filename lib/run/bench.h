@@ -14,7 +14,8 @@ typedef struct {
     double seconds;
     long launches;
     double link_bytes;
-    LoadReport load;  // of the last step
+    LoadReport load;        // of the last step
+    double reference_rate;  // tokens a second of the reference pass; 0 without one
 } BenchResult;
 
 void bench_print(const BenchResult *result, const Plan *plan, const Device *device);

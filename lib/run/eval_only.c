@@ -33,7 +33,11 @@ Metrics eval_only_start(const Options *options) {
     return metrics;
 }
 
-void eval_only_finish(Score score, const Dataset *data) {
+void eval_only_finish(Evaluation evaluation, const Dataset *data) {
+    const Score score = evaluation.score;
     if (!isfinite(score.loss)) fail_run("the loss is not finite. Check the model's weights.");
-    say("{\"val_loss\": %.9g, \"val_accuracy\": %.9g, \"examples\": %d}", score.loss, score.accuracy, data->n_examples);
+    char *pairs = pairs_as_json(&evaluation.pairs, "val_");
+    say("{\"val_loss\": %.9g, \"val_accuracy\": %.9g, \"examples\": %d%s}", score.loss, score.accuracy,
+        data->n_examples, pairs);
+    free(pairs);
 }

@@ -13,6 +13,6 @@ void eval_only_check(const Options *options);
 Metrics eval_only_start(const Options *options);
 
 // The last line, in JSON.
-void eval_only_finish(Score score, const Dataset *data);
+void eval_only_finish(Evaluation evaluation, const Dataset *data);
 
 END_C_LINKAGE

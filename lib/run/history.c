@@ -46,6 +46,7 @@ History history_from_json(const Json *saved) {
         .last = read_score(saved, "last"),
         .evaluations_without_gain = (int)json_int_or(saved, "evaluations_without_gain", 0, INT_MAX - 1, 0),
         .began_from_adapter = json_bool_or(saved, "began_from_adapter", false),
+        .reference_fingerprint = (uint32_t)json_int_or(saved, "reference_fingerprint", 0, UINT32_MAX, 0),
     };
 }
 
@@ -62,6 +63,7 @@ char *history_as_json(const History *history) {
     write_score(out, "first", history->first);
     write_score(out, "best", history->best);
     write_score(out, "last", history->last);
+    if (history->reference_fingerprint) fprintf(out, "\"reference_fingerprint\": %u, ", history->reference_fingerprint);
     fprintf(out, "\"evaluations_without_gain\": %d, \"began_from_adapter\": %s}", history->evaluations_without_gain,
             history->began_from_adapter ? "true" : "false");
     if (fclose(out) != 0) fail_run("out of host memory");

@@ -4,6 +4,7 @@
 
 #include "lib/base/json.h"
 #include "lib/formats/dataset.h"
+#include "lib/report/metrics.h"
 
 BEGIN_C_LINKAGE
 
@@ -11,6 +12,11 @@ typedef struct {
     double loss, accuracy;
     int step;  // -1: there is none
 } Score;
+
+typedef struct {
+    Score score;
+    PairSums pairs;
+} Evaluation;
 
 typedef struct {
     int64_t examples, tokens;
@@ -23,6 +29,7 @@ typedef struct {
     Score first, best, last;      // of validation
     int evaluations_without_gain;
     bool began_from_adapter;
+    uint32_t reference_fingerprint;  // 0 without a reference
 } History;
 
 // `saved` is what history_as_json() wrote, or NULL.

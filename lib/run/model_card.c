@@ -10,10 +10,33 @@
 #include "lib/hf/hub_name.h"
 
 // Those that decide the result.
-static const char *const shown_flags[] = {
-    "tokens", "batch",  "batching",  "epochs",     "steps",        "seed",      "lr",           "schedule",
-    "warmup", "beta1",  "beta2",     "eps",        "weight-decay", "clip",      "balance-loss", "fp8",
-    "int8",   "freeze", "lora-rank", "lora-alpha", "lora-modules", "keep-best", "patience"};
+static const char *const shown_flags[] = {"tokens",
+                                          "batch",
+                                          "batching",
+                                          "epochs",
+                                          "steps",
+                                          "seed",
+                                          "lr",
+                                          "schedule",
+                                          "warmup",
+                                          "beta1",
+                                          "beta2",
+                                          "eps",
+                                          "weight-decay",
+                                          "clip",
+                                          "balance-loss",
+                                          "fp8",
+                                          "int8",
+                                          "freeze",
+                                          "lora-rank",
+                                          "lora-alpha",
+                                          "lora-modules",
+                                          "keep-best",
+                                          "patience",
+                                          "objective",
+                                          "preference-beta",
+                                          "preference-margin",
+                                          "sft-weight"};
 
 // Between backticks, where Markdown and HTML mean nothing. What could end that is left out.
 static void write_as_code(FILE *out, const char *text) {
@@ -25,7 +48,8 @@ static void write_as_code(FILE *out, const char *text) {
 static void write_heading(FILE *out, const ModelCard *card, bool is_adapter) {
     const Options *options = card->options;
     char *hub_name = hub_name_of(options->model), *folder = realpath(options->model, NULL);
-    fprintf(out, "---\nlibrary_name: %s\ntags:\n- train_qwen\n- sft\n", is_adapter ? "peft" : "transformers");
+    char *objective = flag_value_text(options->flags, options->n_flags, "objective");
+    fprintf(out, "---\nlibrary_name: %s\ntags:\n- train_qwen\n- %s\n", is_adapter ? "peft" : "transformers", objective);
     if (hub_name) {
         fprintf(out, "base_model: %s\nbase_model_relation: %s\n", hub_name, is_adapter ? "adapter" : "finetune");
     }
@@ -35,7 +59,7 @@ static void write_heading(FILE *out, const ModelCard *card, bool is_adapter) {
     if (options->keep_best && card->step == card->history->best.step) fputs(", of the lowest validation loss", out);
     fprintf(out, "%s.\n", options->lora.rank && !is_adapter ? ", with the LoRA adapter merged in" : "");
     if (card->history->began_from_adapter) fputs("Training went on from an earlier adapter.\n", out);
-    free(hub_name), free(folder);
+    free(hub_name), free(folder), free(objective);
 }
 
 static void write_counts(FILE *out, const char *name, DataCounts counts) {
@@ -50,9 +74,9 @@ static void write_score(FILE *out, const char *name, Score score) {
     fputs(" |\n", out);
 }
 
-static void write_history(FILE *out, const History *history) {
+static void write_history(FILE *out, const History *history, bool has_pairs) {
     if (history->train.examples == 0) return;  // a checkpoint from before they were counted
-    fputs("\n## Data\n\n| split | examples | tokens |\n|---|---|---|\n", out);
+    fprintf(out, "\n## Data\n\n| split | %s | tokens |\n|---|---|---|\n", has_pairs ? "pairs" : "examples");
     write_counts(out, "training", history->train);
     write_counts(out, "validation", history->validation);
     if (history->last_step.step < 0 && history->last.step < 0) return;
@@ -73,6 +97,7 @@ static void write_flags(FILE *out, const Options *options) {
         bool is_switch = flag->kind == FLAG_SWITCH;
         bool is_unset = is_switch ? !*(const bool *)flag->value : !*value || strtod(value, NULL) < flag->min;
         bool is_idle = (strcmp(flag->name, "epochs") == 0 && options->steps >= 0) ||
+                       (strcmp(flag->name, "objective") == 0 && !objective_takes_pairs(&options->objective)) ||
                        (strncmp(flag->name, "lora-", 5) == 0 && !options->lora.rank);
         if (!is_unset && !is_idle) {
             char *words = format_text("--%s%s%s", flag->name, is_switch ? "" : " ", is_switch ? "" : value);
@@ -106,7 +131,7 @@ void model_card_write(const char *folder, const ModelCard *card, bool is_adapter
     if (!out) fail_run("out of host memory");
     write_heading(out, card, is_adapter);
     if (base_card) fprintf(out, "The base model's card, with its licence, is [%s](%s).\n", base_card, base_card);
-    write_history(out, card->history);
+    write_history(out, card->history, objective_takes_pairs(&card->options->objective));
     write_flags(out, card->options);
     if (fclose(out) != 0) fail_run("out of host memory");
     write_whole_file(path, text, bytes);

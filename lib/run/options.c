@@ -16,6 +16,10 @@
 #define MAX_TOKENS (1 << 20)
 #define MAX_RANKS 4096
 #define LORA_LR 2e-4
+#define PREFERENCE_LR 1e-6
+#define PREFERENCE_LORA_LR 1e-5
+#define PREFERENCE_BETA 0.1
+#define SIMPO_MARGIN 0.5
 #define ALMOST_ONE 0.9999999
 
 static const Options defaults = {
@@ -33,6 +37,7 @@ static const Options defaults = {
                   .clip = 1,
                   .schedule = SCHEDULE_COSINE,
                   .warmup = {-1, false}},
+    .objective = {.beta = -1, .margin = -1, .sft_weight = -1},
     .sample_prompts = 3,
     .sample_tokens = 64,
     .keep_checkpoints = 2,
@@ -61,8 +66,15 @@ static void declare_flags(Options *o) {
         flag_double("balance-loss", &o->balance_loss, 0, INFINITY, "weight of the loss that evens out the experts' load, such as 0.001"),
         flag_int("seed", &o->seed, 0, INT_MAX, "of the data's order and of stochastic rounding"),
 
+        flag_section("Preference pairs"),
+        flag_default_as(flag_choice("objective", OBJECTIVE_CHOICES, &o->objective.kind, "the loss"), "dpo for pairs, else sft"),
+        flag_default_as(flag_double("preference-beta", &o->objective.beta, 1e-6, 1e6, "scales the gap between a pair's members"), "0.1"),
+        flag_default_as(flag_double("preference-margin", &o->objective.margin, 0, 1e6, "the gap that simpo asks for"), "0.5"),
+        flag_default_as(flag_double("sft-weight", &o->objective.sft_weight, 0, 1e6, "adds this much of the chosen answer's plain loss"), "0"),
+        flag_default_as(flag_text("reference", "DIR", &o->reference, "the model that dpo and ipo compare with"), "the starting model"),
+
         flag_section("AdamW"),
-        flag_double("lr", &adam->lr, 0, INFINITY, "peak learning rate; with LoRA, 2e-4 unless given"),
+        flag_double("lr", &adam->lr, 0, INFINITY, "peak learning rate; with LoRA 2e-4; for pairs 1e-6, or with LoRA 1e-5"),
         flag_choice("schedule", SCHEDULE_CHOICES, &adam->schedule, "of the rate, after warm-up"),
         flag_default_as(flag_amount("warmup", &adam->warmup, "steps in which the rate rises, or a percentage of all"), "3%"),
         flag_double("beta1", &adam->beta1, 0, ALMOST_ONE, "decay of the first moment"),
@@ -200,6 +212,11 @@ static void check_combination(const Options *o) {
     }
     if (o->self_check && (o->lora.rank || o->lora_from || o->freeze))
         fail_input("--self-check trains every weight. Leave --freeze and LoRA's flags out.");
+    if (o->self_check && objective_takes_pairs(&o->objective)) fail_input("--self-check takes no --objective.");
+    if (o->bench && o->reference) fail_input("--bench runs on random weights. Leave --reference out.");
+    if (o->bench_length > o->tokens / 2 && objective_takes_pairs(&o->objective)) {
+        fail_input("--bench-length %d needs --tokens of twice that or more, for a pair.", o->bench_length);
+    }
     int ranks = o->world ? o->world : rank_count();
     if (o->shard_ranks && ranks % o->shard_ranks != 0) {
         fail_input("--shard-ranks: expected a divisor of the rank count, %d, found %d.", ranks, o->shard_ranks);
@@ -254,6 +271,46 @@ void options_require_data(const Options *options) {
                options->data, prepare_advice);
 }
 
+void options_take_objective(Options *o, bool has_pairs) {
+    Objective *objective = &o->objective;
+    if (!option_given(o, "objective")) objective->kind = has_pairs ? OBJECTIVE_DPO : OBJECTIVE_SFT;
+    if (has_pairs && !objective_takes_pairs(objective)) {
+        fail_input(
+            "--objective sft: %s holds pairs. Pass --objective dpo, or to fine-tune on the chosen answers run "
+            "`scripts/tokenize.sh --model %s --out DIR FILE`, without --pairs.",
+            o->data, o->model);
+    }
+    if (!has_pairs && objective_takes_pairs(objective)) {
+        fail_input(
+            "--objective %s needs pairs, and %s holds none. Run `scripts/tokenize.sh --model %s --out DIR --pairs "
+            "FILE`.",
+            flag_value_text(o->flags, o->n_flags, "objective"), o->data, o->model);
+    }
+    if (!has_pairs) return;
+    if (objective->beta < 0) objective->beta = PREFERENCE_BETA;
+    if (objective->margin < 0 && objective->kind == OBJECTIVE_SIMPO) objective->margin = SIMPO_MARGIN;
+    if (objective->sft_weight < 0) objective->sft_weight = 0;
+    if (!option_given(o, "lr")) o->optimizer.lr = o->lora.rank || o->lora_from ? PREFERENCE_LORA_LR : PREFERENCE_LR;
+}
+
+void options_check_objective(const Options *o) {
+    const char *pairs = "pairs, which `scripts/tokenize.sh --pairs` makes";
+    const struct {
+        const char *name, *user;
+        bool is_used;
+    } flags[] = {
+        {"preference-beta", pairs, objective_takes_pairs(&o->objective)},
+        {"sft-weight", pairs, objective_takes_pairs(&o->objective)},
+        {"preference-margin", "--objective simpo", o->objective.kind == OBJECTIVE_SIMPO},
+        {"reference", "--objective dpo and ipo", objective_has_reference(&o->objective)},
+    };
+    for (int i = 0; i < COUNT_OF(flags); i++) {
+        if (flags[i].is_used || !option_given(o, flags[i].name)) continue;
+        fail_input("--%s is for %s, and this run's objective is %s. Leave it out.", flags[i].name, flags[i].user,
+                   flag_value_text(o->flags, o->n_flags, "objective"));
+    }
+}
+
 // ---------------------------------------------------------------------------------------------------------------
 // Options saved with a run
 
@@ -268,11 +325,32 @@ char *options_as_json(const Options *options) {
 }
 
 // The flags that decide what is learned.
-static const char *const learning_flags[] = {"tokens",       "batching", "seed",      "lora-rank", "lora-alpha",
-                                             "lora-modules", "freeze",   "epochs",    "steps",     "lr",
-                                             "schedule",     "warmup",   "beta1",     "beta2",     "eps",
-                                             "weight-decay", "clip",     "keep-best", "patience",  "balance-loss"};
-#define N_FIXED_FLAGS 7  // the first ones decide the packs or what is trained, and cannot change within a run
+static const char *const learning_flags[] = {"tokens",
+                                             "batching",
+                                             "seed",
+                                             "lora-rank",
+                                             "lora-alpha",
+                                             "lora-modules",
+                                             "freeze",
+                                             "objective",
+                                             "epochs",
+                                             "steps",
+                                             "lr",
+                                             "schedule",
+                                             "warmup",
+                                             "beta1",
+                                             "beta2",
+                                             "eps",
+                                             "weight-decay",
+                                             "clip",
+                                             "keep-best",
+                                             "patience",
+                                             "balance-loss",
+                                             "preference-beta",
+                                             "preference-margin",
+                                             "sft-weight",
+                                             "reference"};
+#define N_FIXED_FLAGS 8  // the first ones decide the packs or what is trained, and cannot change within a run
 
 static char *current_text(const Options *options, const char *name) {
     return flag_value_text(options->flags, options->n_flags, name);

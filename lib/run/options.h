@@ -3,6 +3,7 @@
 
 #include "lib/base/flags.h"
 #include "lib/base/json.h"
+#include "lib/run/objective.h"
 #include "lib/state/adapters.h"
 #include "lib/state/optimizer.h"
 
@@ -25,6 +26,9 @@ typedef struct {
     double epochs;
     OptimizerOptions optimizer;
     double balance_loss;
+
+    Objective objective;
+    const char *reference;
 
     bool fp8, int8;
     LoraOptions lora;
@@ -60,6 +64,12 @@ static inline Format options_format(const Options *o) {
 bool option_given(const Options *options, const char *name);
 void options_set(Options *options, const char *name, const char *value);  // as if given
 void options_require_data(const Options *options);
+
+// The data decides the objective, unless one is given, and the objective some defaults. The first refuses an objective
+// that does not fit the data. The second, once a resume has had its say, refuses flags that the objective has no use
+// for.
+void options_take_objective(Options *options, bool has_pairs);
+void options_check_objective(const Options *options);
 
 // Takes the settings of the adapter that --lora-from names, and refuses flags that contradict them.
 void options_take_lora(Options *options, const LoraOptions *lora);

@@ -18,10 +18,10 @@
 
 // What a run writes. The first entries tell of a run, and the others are what an interruption leaves.
 // metrics.jsonl is cleared first, since it may say that the run has finished.
-static const char *const entries[] = {"metrics.jsonl",   "checkpoints",      "model",          "adapter",
-                                      "samples.jsonl",   "run.json",         "model.partial",  "model.replaced",
-                                      "adapter.partial", "adapter.replaced", "removed.partial"};
-#define N_TELLING_ENTRIES 6
+static const char *const entries[] = {
+    "metrics.jsonl",  "checkpoints",   "model",          "adapter",         "samples.jsonl",    "run.json",
+    REFERENCE_FOLDER, "model.partial", "model.replaced", "adapter.partial", "adapter.replaced", "removed.partial"};
+#define N_TELLING_ENTRIES 7
 
 // Rank 0 writes this into the lock, for the other ranks and for whoever finds the folder in use.
 typedef struct {
@@ -62,7 +62,7 @@ static void refuse_to_harm(const Options *options, const char *owner, const char
         free(path);
     }
     listing_free(&listing);
-    if (harms || (is_out && folder == options->model)) {
+    if (harms || (is_out && (folder == options->model || folder == options->reference))) {
         fail_input("--out %s would write over the %s's own folder, %s. Choose another --out.", options->out, owner,
                    folder);
     }
@@ -72,6 +72,7 @@ static void refuse_to_harm_inputs(const Options *options) {
     refuse_to_harm(options, "model", options->model);
     refuse_to_harm(options, "data", options->data);
     refuse_to_harm(options, "--lora-from adapter", options->lora_from);
+    refuse_to_harm(options, "--reference model", options->reference);
     refuse_to_harm(options, "--export-from checkpoint", options->export_from);
     const char *config = options->config;  // a run.json is only replaced by one with the same flags, and the new ones
     if (config && strcmp(basename(config), "run.json") != 0 && would_write_over(options, config)) {

@@ -6,6 +6,8 @@
 
 BEGIN_C_LINKAGE
 
+#define REFERENCE_FOLDER "reference_log_p"
+
 // Makes the folder and locks it for as long as rank 0 lives. Refuses one that is in use, that the ranks do not share,
 // or where writing would harm an input. Every rank calls it.
 void out_folder_claim(const Options *options);

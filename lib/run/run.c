@@ -129,6 +129,8 @@ static bool replaces_run(const Run *run) { return run->options->overwrite && !ru
 static void check_dump(const Run *run) {
     static Inputs others;
     if (run->options->lora_from) inputs_add_folder(&others, run->options->lora_from);
+    const char *reference = run->options->reference;
+    if (reference && is_directory(reference)) inputs_add_folder(&others, reference);
     if (run->options->config) inputs_add_file(&others, run->options->config);
     if (run->resumed.folder) inputs_add_folder(&others, run->resumed.folder);
     const Inputs *inputs[] = {&run->model_inputs, &run->data_inputs, &others};
@@ -237,9 +239,10 @@ bool run_evaluates(const Run *run) {
     return run->history.validation.examples > 0 && (step == 0 || step == run->n_steps || (every && step % every == 0));
 }
 
-bool run_takes_evaluation(Run *run, Score score) {
+bool run_takes_evaluation(Run *run, Evaluation evaluation) {
+    Score score = evaluation.score;
     score.step = run->progress.step;
-    metrics_validation(&run->metrics, score.step, score.loss, score.accuracy);
+    metrics_validation(&run->metrics, score.step, score.loss, score.accuracy, &evaluation.pairs);
     history_add_evaluation(&run->history, score);
     if (best_step_to_keep(&run->best) == score.step) save_in_background(run);
     return score.step == run->n_steps || !best_ends_run(&run->best);

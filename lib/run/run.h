@@ -53,7 +53,7 @@ bool run_evaluates(const Run *run);
 
 // Reports an evaluation of the present weights, and saves them if they are to be kept. Returns false if --patience has
 // run out.
-bool run_takes_evaluation(Run *run, Score score);
+bool run_takes_evaluation(Run *run, Evaluation evaluation);
 
 // Exports `trained`, or with --keep-best the best weights, and records that the run has finished. `last_loss` is that
 // of the final weights on any data: if it is not finite the run fails. If the export fails, the run saves before it

@@ -281,6 +281,11 @@ void fsdp_weights_updated(Fsdp *fsdp, int unit) {
     fsdp->has_been_updated = true;
 }
 
+void fsdp_weights_loaded(Fsdp *fsdp) {
+    for (int u = 0; u < fsdp->state.table->n_units; u++) fsdp_weights_updated(fsdp, u);
+    fsdp->has_been_updated = false;  // so no optimizer has measured them
+}
+
 // ---------------------------------------------------------------------------------------------------------------
 // The layers' inputs have a stream of their own, so that they never queue behind a unit or behind an update.
 

@@ -89,6 +89,7 @@ Piece fsdp_acquire_piece(Fsdp *fsdp, int unit, size_t first, size_t most);
 void fsdp_release_piece(Fsdp *fsdp, int unit, const Piece *piece);
 void fsdp_weights_updated(Fsdp *fsdp, int unit);
 void fsdp_await_update(Fsdp *fsdp, int unit);  // before compute touches its weights or its gradient
+void fsdp_weights_loaded(Fsdp *fsdp);          // after a state_load() that follows a pass: no gather or cast holds
 
 // A copy of a layer's input to or from the host. It starts when the compute stream gets to this point.
 typedef struct {

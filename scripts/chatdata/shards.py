@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +21,11 @@ MASK_BIT = 1 << 31
 NO_LOSS = -100
 SHARD_TOKENS = 1 << 26  # 256 MiB
 
+VERSION_OF_PAIRS = 3
+MEMBERS = ("chosen", "rejected")
+
 Example = NDArray[np.uint32]  # as in a shard: each token's id, with MASK_BIT set on targets
+Item = tuple[Example, ...]  # what nothing may part: one example, or a pair's two members
 
 
 def make_example(ids: Sequence[int], labels: Sequence[int]) -> Example:
@@ -32,6 +37,15 @@ def make_example(ids: Sequence[int], labels: Sequence[int]) -> Example:
 def ids_and_labels(example: Example) -> dict[str, list[int]]:
     ids = (example & (MASK_BIT - 1)).astype(np.int64)
     return {"input_ids": ids.tolist(), "labels": np.where(example >= MASK_BIT, ids, NO_LOSS).tolist()}
+
+
+def items_of(examples: list[Example], are_pairs: bool) -> list[Item]:
+    return list(zip(examples[::2], examples[1::2], strict=True)) if are_pairs else [(one,) for one in examples]
+
+
+def as_row(item: Item) -> dict[str, Any]:
+    """As --dump writes it."""
+    return ids_and_labels(item[0]) if len(item) == 1 else dict(zip(MEMBERS, map(ids_and_labels, item), strict=True))
 
 
 def count_targets(example: Example) -> int:
@@ -51,9 +65,11 @@ class Header:
     body_checksum: int = 0
     rendering_bytes: int = 0
     rendering_checksum: int = 0
+    has_pairs: bool = False  # the version says so
 
     def pack(self) -> bytes:
-        fields = HEADER_FIELDS.pack(MAGIC, 2 if self.rendering_bytes else 1, *astuple(self))
+        version = VERSION_OF_PAIRS if self.has_pairs else 2 if self.rendering_bytes else 1
+        fields = HEADER_FIELDS.pack(MAGIC, version, *astuple(self)[:-1])
         return fields + struct.pack("<I", zlib.crc32(fields))
 
 
@@ -68,16 +84,17 @@ class ShardWriter:
     lengths: "array[int]" = field(default_factory=lambda: array("I"))  # of the examples in the last shard
     pending: bytearray = field(default_factory=bytearray)
 
-    def add(self, example: Example) -> None:
-        if self.lengths and self.headers[-1].tokens + len(example) > self.shard_tokens:
+    def add(self, *item: Example) -> None:
+        if self.lengths and self.headers[-1].tokens + sum(map(len, item)) > self.shard_tokens:
             self._end_shard()
         if not self.lengths:
-            self.headers.append(Header(position=len(self.headers)))
+            self.headers.append(Header(position=len(self.headers), has_pairs=len(item) == 2))
             self._path(self.headers[-1]).write_bytes(bytes(HEADER_BYTES))
-        self.headers[-1].examples += 1
-        self.headers[-1].tokens += len(example)
-        self.lengths.append(len(example))
-        self.pending += example.astype("<u4").tobytes()
+        for example in item:
+            self.headers[-1].examples += 1
+            self.headers[-1].tokens += len(example)
+            self.lengths.append(len(example))
+            self.pending += example.astype("<u4").tobytes()
         if len(self.pending) >= 1 << 20:
             self._flush()
 
@@ -114,32 +131,35 @@ class ShardWriter:
 def write_shards(
     folder: Path,
     split: str,
-    rows: Iterable[Mapping[str, Sequence[int]]],
+    rows: Iterable[Mapping[str, Any]],
     tokenizer_hash: int = 0,
     template_hash: int = 0,
     shard_tokens: int = SHARD_TOKENS,
     rendering: bytes = b"",
 ) -> list[Path]:
-    """Writes `{"input_ids": ..., "labels": ...}` rows as they are, unchecked, as the split `train` or `val`."""
+    """Writes rows like those of --dump as they are, unchecked, as the split `train` or `val`."""
     folder.mkdir(parents=True, exist_ok=True)
     writer = ShardWriter(folder, split, shard_tokens)
     for row in rows:
-        writer.add(make_example(row["input_ids"], row["labels"]))
+        members = [row[name] for name in MEMBERS] if "chosen" in row else [row]
+        writer.add(*(make_example(member["input_ids"], member["labels"]) for member in members))
     return writer.finish(tokenizer_hash, template_hash, rendering)
 
 
 def read_shard(path: Path) -> tuple[Header, list[Example]]:
     data = path.read_bytes()
-    header = Header(*HEADER_FIELDS.unpack_from(data)[2:]) if len(data) >= HEADER_BYTES else Header()
+    _, version, *fields = HEADER_FIELDS.unpack(data[: HEADER_FIELDS.size].ljust(HEADER_FIELDS.size))
+    header = Header(*fields)
+    header.has_pairs = version == VERSION_OF_PAIRS
     end = len(data) - header.rendering_bytes
     checksums = zlib.crc32(data[HEADER_BYTES:end]), zlib.crc32(data[end:])
     if data[:HEADER_BYTES] != header.pack() or checksums != (header.body_checksum, header.rendering_checksum):
-        raise InputError(f"{path}: not a whole shard of version 1 or 2. Run scripts/tokenize.sh again.")
+        raise InputError(f"{path}: not a whole shard of version 1 to 3. Run scripts/tokenize.sh again.")
     body = np.frombuffer(data[:end], dtype="<u4", offset=HEADER_BYTES)
     return header, np.split(body[: header.tokens], np.cumsum(body[header.tokens : -1]))
 
 
-def read_shards(folder: Path, split: str = "train") -> list[dict[str, list[int]]]:
+def read_shards(folder: Path, split: str = "train") -> list[dict[str, Any]]:
     """The inverse of `write_shards`."""
-    paths = sorted(folder.glob(f"{split}_*.bin"))
-    return [ids_and_labels(example) for path in paths for example in read_shard(path)[1]]
+    shards = map(read_shard, sorted(folder.glob(f"{split}_*.bin")))
+    return [as_row(item) for header, examples in shards for item in items_of(examples, header.has_pairs)]

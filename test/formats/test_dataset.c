@@ -104,10 +104,32 @@ static void impossible_contents_are_refused_despite_good_checksums(void) {
     SmallShard wraps = small_shard(1), newer = small_shard(1), unmasked = small_shard(1);
     wraps.header.n_tokens += 1ull << 62;  // the same size in bytes, modulo 2^64
     CHECK_REFUSED(write_and_open(wraps), "*the header is impossible*");
-    newer.header.version = 3;
-    CHECK_REFUSED(write_and_open(newer), "*version 1 to 2, found version 3*");
+    newer.header.version = 4;
+    CHECK_REFUSED(write_and_open(newer), "*version 1 to 3, found version 4*");
     unmasked.tokens[1] = unmasked.tokens[4] = unmasked.tokens[5] = 0;  // an example's first token keeps its bit
     CHECK_REFUSED(write_and_open(unmasked), "./train_*.bin: no token of these 2 examples is a target*");
+}
+
+static void pairs_are_whole_and_never_mixed_with_examples(void) {
+    SmallShard plain = small_shard(1), pair = plain;
+    pair.header.version = 3;
+    write_set("train", &pair, 1);
+    Dataset data = dataset_open(".", "train");
+    CHECK(data.n_examples == 1 && data.lengths[0] == 6 && data.chosen_lengths[0] == 2);
+    CHECK(dataset_count_targets(&data, 0) == 3);
+    dataset_close(&data);
+
+    SmallShard twin = pair, unmasked = pair, odd = pair;
+    const uint32_t of_pairs = open_and_verify();
+    twin.header.version = 1;
+    write_set("train", &twin, 1);
+    CHECK(open_and_verify() != of_pairs);
+    unmasked.tokens[1] = 2;
+    CHECK_REFUSED(write_and_open(unmasked), "*pair 0: its chosen member has no target*");
+    odd.header.n_examples = 1, odd.header.n_tokens = 7;
+    CHECK_REFUSED(write_and_open(odd), "*the header is impossible*");
+    write_set("train_more", &plain, 1);
+    CHECK_REFUSED(write_and_open(pair), "*one holds pairs, and the other plain examples*");
 }
 
 static void sets_must_be_whole(void) {
@@ -196,6 +218,7 @@ int main(void) {
     RUN(the_fingerprint_follows_contents_not_names);
     RUN(any_flipped_byte_or_other_size_is_refused);
     RUN(impossible_contents_are_refused_despite_good_checksums);
+    RUN(pairs_are_whole_and_never_mixed_with_examples);
     RUN(sets_must_be_whole);
     RUN(one_rank_finds_a_token_beyond_the_vocabulary);
     RUN(shards_are_matched_with_the_model);
