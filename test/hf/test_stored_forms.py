@@ -19,6 +19,7 @@ SPLIT = replace(MIXTURE, split_experts=True)
 QUANTIZATION = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 INDEX = "model.safetensors.index.json"
 LAYER = "model.language_model.layers.0.mlp."
+NO_LEAK_CHECK = {"ASAN_OPTIONS": "detect_leaks=0"}
 TRAINING = ("--steps", 1, "--lr", 0.01)
 
 
@@ -84,13 +85,16 @@ def fp8_and_twin(model_copy, tmp_path):
         (DENSE, torch.float32, "fp32", ("--freeze", "*.down_proj.weight")),
         (DENSE, torch.float16, "bf16", ("--lora-rank", 2, "--lora-modules", "q_proj,up_proj")),
         (MIXTURE, torch.float32, "fp32", ()),
-        (SPLIT, torch.bfloat16, "bf16", ()),
+        (SPLIT, torch.bfloat16, "bf16-sanitize", ()),
     ],
     ids=["partly frozen", "lora", "fused experts", "split experts"],
 )
 def test_fp8_trains_and_exports_as_its_values_in_bf16_do(cpu_build, fp8_and_twin, spec, scale_dtype, precision, flags):
     model, twin = fp8_and_twin(spec, scale_dtype)
-    run, of_twin = (cpu_build(precision).train(*TRAINING, *flags, model=source, ranks=3) for source in (model, twin))
+    run, of_twin = (
+        cpu_build(precision).train(*TRAINING, *flags, model=source, ranks=3, env=NO_LEAK_CHECK)
+        for source in (model, twin)
+    )
     assert run.series("loss") == of_twin.series("loss")
     export = run.out / "model"
     assert_equal(read_tensors(export), read_tensors(of_twin.out / "model"))
