@@ -59,7 +59,7 @@ objects_of = $(patsubst %,$(BUILD)/%.o,$(basename $(1)))
 transport := lib/ranks/transport_$(if $(filter 1,$(MPI)),mpi,none).c
 kernel_objects := $(call objects_of,$(wildcard kernels/*.c kernels/$(BACKEND)/*.c kernels/$(BACKEND)/*.cu kernels/$(BACKEND)/*/*.cu))
 objects := $(kernel_objects) $(call objects_of,$(filter-out lib/ranks/transport_%,$(wildcard lib/*/*.c)) $(transport))
-op_objects := $(filter-out %/collectives.o,$(kernel_objects)) $(BUILD)/lib/base/error.o
+op_objects := $(filter-out %/cpu/collectives.o $(BUILD)/kernels/cuda/collectives/nccl_%,$(kernel_objects)) $(BUILD)/lib/base/error.o
 unit_tests := $(patsubst %.c,$(BUILD)/%,$(wildcard test/*/test_*.c))
 
 .PHONY: all program unit-tests kernel-check fp8-scalings gpu-programs demo test gpu-check lint install uninstall dist clean always

@@ -61,6 +61,7 @@
 #include "lib/run/run.h"
 #include "lib/run/run_data.h"
 #include "lib/run/self_check.h"
+#include "lib/run/traffic.h"
 #include "lib/state/activations.h"
 #include "lib/state/load.h"
 #include "lib/state/weights.h"
@@ -502,7 +503,7 @@ static void lay_out_model(void *context, Arena *arena, const Sizing *sizing) {
 }
 
 static void model_allocate(Model *model, const Plan *plan) {
-    model->arena = plan_allocate(plan, weights_are_frozen(&model->weights));
+    model->arena = plan_allocate(plan);
     lay_out_model(model, &model->arena, &plan->sizing);
     weights_start(&model->weights);
     routers_start(&model->routers);
@@ -1329,7 +1330,8 @@ static void print_plan(Model *model, Options *options, const Device *device, Run
     Outputs outputs = {options, NULL, &model->weights.adapters};
     int ranks = topology_ranks(&plan.sizing.topology), n_steps = has_data ? data->train.n_steps : 0;
     uint64_t disk_bytes = disk_print_plan(&outputs, plan.counted.floatx_bytes, ranks, n_steps);
-    plan_print_json(&plan, disk_bytes, has_data ? data->train.packs_per_epoch : 0, data->train.fill);
+    char *traffic = traffic_print(&model->weights, &plan);
+    plan_print_json(&plan, disk_bytes, has_data ? data->train.packs_per_epoch : 0, data->train.fill, traffic);
 }
 
 static void fill_with_random_weights(Model *model, const Plan *plan, uint32_t seed) {
@@ -1355,30 +1357,28 @@ static void bench(Model *model, Options *options, const Device *device, RunData 
     const double reference_rate = reference_bench(options, data, scorer_of(model), warmup);
     for (int step = 0; step < warmup; step++) bench_step(model, options, data, step, NULL);
 
-    device_synchronize();
-    BenchResult result = {timed,         0, 0, -seconds_now(), -launches_so_far(), -fsdp_link_bytes(), {0, 0, 0, 0},
-                          reference_rate};
+    BenchResult result = bench_begin(timed);
+    result.reference_rate = reference_rate;
     for (int step = warmup; step < warmup + timed; step++) {
         const StepReport report = bench_step(model, options, data, step, &result.tokens);
         result.flops += report.flops, result.load = report.load;
     }
-    device_synchronize();
-    result.seconds += seconds_now();
-    result.launches += launches_so_far();
-    result.link_bytes += fsdp_link_bytes();
+    bench_end(&result);
 
-    if (options->profile) {
+    static Profile profile;
+    if (bench_profiles(options)) {
         profile_start();
         bench_step(model, options, data, warmup + timed, NULL);
-        profile_print(profile_stop(), device, &model->arena);
+        profile = profile_stop();
     }
-    bench_print(&result, &plan, device);
+    if (options->profile) profile_print(profile, device, &model->arena);
+    bench_print(&result, bench_profiles(options) ? &profile : NULL, &plan, device);
 }
 
 // All ranks take a step together. Then each takes the same step alone, and the gradients must agree.
 static void self_check(Model *model, Options *options, RunData *data) {
     static Model alone;
-    Device device = device_start(options);
+    Device device = self_check_start(options);
     model_declare(model, self_check_config(options, &device), options);
     run_data_make_up(data, options, model->config.vocabulary, 2);
     Plan plan = plan_model(model, options, &device, data);
@@ -1396,7 +1396,7 @@ static void self_check(Model *model, Options *options, RunData *data) {
     fill_with_random_weights(&alone, &plan_alone, options->seed);
     compute_gradient(&alone, &data->train, 1, NULL);
     self_check_gradients(&model->weights.of_model.state, &alone.weights.of_model.state);
-    self_check_print_waits(&profile, &device);
+    self_check_finish(&profile, &device);
 }
 
 static void do_as_asked(Model *model, Options *options, RunData *data) {
@@ -1425,7 +1425,7 @@ int main(int argc, char **argv) {
     signals_start();
     ranks_start();
     if (options_parse(&options, argc, argv)) {
-        watchdog_start(options.collective_timeout, this_rank(), rank_count());
+        watchdog_set_timeout(options.collective_timeout);
         do_as_asked(&model, &options, &data);
         ranks_barrier();  // rank 0 ends the export alone
         watch_on_host("the end of the collectives");

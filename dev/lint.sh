@@ -39,7 +39,7 @@ tidy_cuda() {
 
 lint() {
     case $1 in
-    clang-format) sources '*.[ch]' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror ;;
+    clang-format) sources '*.[ch]' '*.cc' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror ;;
     clang-tidy) tidy_c ;;
     clang-tidy-cuda) tidy_cuda ;;
     includes) scripts/python.sh dev/check_includes.py ;;

@@ -208,7 +208,7 @@ int main(int argc, char **argv) {
         if (named == all.end()) fail_input("%s", USAGE);
         layers.push_back(*named);
     }
-    Device device = backend_init(0, 1, false);
+    Device device = backend_init(0, 1);
     backend_set_workspace(device_allocate(WORKSPACE_BYTES));
     printf("{\"%s\", %zu, {\n", device.name, cublasLtGetVersion());
     for (Layer layer : layers.empty() ? all : layers) {

@@ -23,6 +23,8 @@ typedef struct {
     const char *backend;  // "cuda" or "cpu"
     char name[256];
     char bus_id[32];  // a GPU's PCI address, by which NVML knows it
+    char uuid[16];    // tells GPUs apart where that does not: on other nodes, in containers, and as parts of one card
+    int visible_gpus, direct_peers;  // that this rank sees, and the others among them whose memory it can reach
     bool is_gpu, has_fp8;
     size_t memory_bytes;  // all of the device's, or of the host's
     size_t free_bytes;
@@ -31,7 +33,7 @@ typedef struct {
 } Device;
 
 // Takes the device of rank `local_rank` among this node's `local_ranks`.
-Device backend_init(int local_rank, int local_ranks, bool share_gpu);
+Device backend_init(int local_rank, int local_ranks);
 size_t backend_free_bytes(void);
 const char *backend_libraries(void);  // their names and versions; needs no device
 
@@ -72,15 +74,20 @@ double event_seconds(Event *start, Event *stop);  // both timed; waits for `stop
 // ---------------------------------------------------------------------------------------------------------------
 // Collectives. `bytes` is one rank's piece, and `in` of a gather may be this rank's piece of `out`.
 
-// Allocates the zeroed memory that collectives read and write: `bytes` of it, the same on every rank. Returns a few
-// words on the path that they will take. `heavy`: they will run for much of a step, so compute should make room.
+// Allocates the zeroed memory that collectives read and write: `bytes` of it, the same on every rank. On return they
+// have taken all else that they need. Returns a line on the path that they take. `heavy`: they will run for much of a
+// step, so compute should make room.
 const char *collectives_init(void **memory, size_t bytes, bool heavy);
 void collective_all_gather(void *out, const void *in, size_t bytes, Group group);
 void collective_all_to_all(void *out, const void *in, size_t bytes, Group group);
 void collectives_finalize(void);
 
-// A benchmark's stand-in for either: copies piece p from in + p * in_stride, and holds the stream for `seconds` in all.
-void collective_emulate(void *out, const void *in, size_t in_stride, size_t bytes, int pieces, double seconds);
-void collectives_emulate_sms(int sms);  // and for the SMs that NCCL's kernels would take from the products
+// A benchmark's stand-in for either: copies piece p from in + p * in_stride.
+typedef struct {
+    double seconds;  // for which it holds the stream, at least
+    int sms;         // that it holds meanwhile, as NCCL's kernels do; 0 stands for the copy engines
+} EmulatedLink;
+void collective_emulate(void *out, const void *in, size_t in_stride, size_t bytes, int pieces, EmulatedLink link);
+void collectives_emulate_sms(int sms);  // that the products leave free
 
 END_C_LINKAGE

@@ -31,4 +31,8 @@ void ranks_broadcast(void *data, size_t bytes, int root, Group group);
 void ranks_all_gather(void *out, const void *in, size_t bytes, Group group);
 void ranks_all_to_all(void *out, const void *in, size_t bytes, Group group);  // `out` and `in` do not overlap
 
+// Ends the run with `advice` unless it is called again within `seconds`. A NULL `name` ends the watch. Both texts are
+// literals.
+void watch_link(const char *name, double seconds, const char *advice);
+
 END_C_LINKAGE

@@ -1,4 +1,5 @@
-// kernel_check [--quick] [--skip WORD] [WORD...] runs the cases whose names contain one of the words, or all of them.
+// kernel_check [--quick] [--skip WORD] [--shared-kib N] [WORD...] runs the cases whose names contain one of the words,
+// or all of them. With --shared-kib, kernels take the forms that they have on a GPU with that much shared memory.
 // A case's line gives each result's relative L2 error against the CPU twin (overall/worst row), then the speed.
 #include <dlfcn.h>
 #include <malloc.h>
@@ -193,13 +194,19 @@ static bool passes(const Case &c) {
 
 int main(int argc, char **argv) {
     std::vector<std::string> words, skipped;
+    long shared_kib = 0;
     for (int i = 1; i < argc; i++) {
         if (strcmp(argv[i], "--quick") == 0) {
             quick = true;
         } else if (strcmp(argv[i], "--skip") == 0 && i + 1 < argc) {
             skipped.push_back(argv[++i]);
+        } else if (strcmp(argv[i], "--shared-kib") == 0 && i + 1 < argc) {
+            shared_kib = strtol(argv[++i], nullptr, 10);
+            if (shared_kib < 99)
+                fail_input("--shared-kib: expected 99 or more, which every GPU has, found %s", argv[i]);
         } else if (argv[i][0] == '-') {
-            fail_input("unknown flag %s. Usage: kernel_check [--quick] [--skip WORD] [WORD...]", argv[i]);
+            fail_input("unknown flag %s. Usage: kernel_check [--quick] [--skip WORD] [--shared-kib N] [WORD...]",
+                       argv[i]);
         } else {
             words.push_back(argv[i]);
         }
@@ -216,9 +223,10 @@ int main(int argc, char **argv) {
     // Cases reuse one another's host pages; faulting in new ones would take longer than the twins do.
     mallopt(M_MMAP_MAX, 0);
     mallopt(M_TRIM_THRESHOLD, -1);
-    ((decltype(&backend_init))twin_function("backend_init"))(0, 1, false);
+    ((decltype(&backend_init))twin_function("backend_init"))(0, 1);
     ((decltype(&backend_set_workspace))twin_function("backend_set_workspace"))(allocate(WORKSPACE_BYTES, 1));
-    backend_init(0, 1, false);
+    backend_init(0, 1);
+    if (shared_kib) limit_shared_memory((size_t)shared_kib << 10);
     workspace_memory = (char *)device_allocate(WORKSPACE_BYTES);
     backend_set_workspace(workspace_memory);
     if (!quick) measure_copy();

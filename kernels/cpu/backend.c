@@ -11,8 +11,8 @@
 
 static size_t host_bytes(void) { return (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE); }
 
-Device backend_init(int local_rank, int local_ranks, bool share_gpu) {
-    (void)local_rank, (void)share_gpu;
+Device backend_init(int local_rank, int local_ranks) {
+    (void)local_rank;
     // OpenMP splits the products too: two thread pools would spin against each other.
     openblas_set_num_threads(1);
     if (!getenv("OMP_NUM_THREADS")) {

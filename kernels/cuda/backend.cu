@@ -29,7 +29,11 @@ cudaStream_t cuda_stream(Stream stream) {
 
 const cudaDeviceProp &gpu_properties() { return properties; }
 int sms_left_to_collectives() { return collective_sms; }
-void leave_sms_to_collectives(int sms) { collective_sms = sms; }
+void leave_sms_to_collectives(int sms) { collective_sms = MIN(sms, properties.multiProcessorCount / 2); }
+
+void limit_shared_memory(size_t bytes) {
+    properties.sharedMemPerBlockOptin = MIN(properties.sharedMemPerBlockOptin, bytes);
+}
 
 // Dense bf16 rates from the data sheets; the first match counts.
 static double data_sheet_flops(const char *name) {
@@ -46,23 +50,12 @@ static double data_sheet_flops(const char *name) {
 
 static __global__ void probe_kernel() {}
 
-Device backend_init(int local_rank, int local_ranks, bool share_gpu) {
+Device backend_init(int local_rank, int) {
     int count = 0;
     cudaError_t error = cudaGetDeviceCount(&count);
     if (error != cudaSuccess) {
         fail_input("this is the CUDA build, and it found no usable GPU (%s). For the CPU, run `make BACKEND=cpu`.",
                    cudaGetErrorString(error));
-    }
-    if (local_ranks > count && !share_gpu) {
-        fail_input("this node has %d ranks and %d GPU%s. Start one rank a GPU, or pass --share-gpu for a test.",
-                   local_ranks, count, count == 1 ? "" : "s");
-    }
-    if (local_ranks > count) {
-        // NCCL refuses two ranks on one GPU unless it takes them for two hosts, which then talk through sockets.
-        char host_id[32];
-        snprintf(host_id, sizeof host_id, "train_qwen-%d", local_rank);
-        setenv("NCCL_HOSTID", host_id, 1);
-        setenv("NCCL_SOCKET_IFNAME", "lo", 0);
     }
     gpu_index = local_rank % count;
     CUDA_CHECK(cudaSetDevice(gpu_index));
@@ -79,10 +72,17 @@ Device backend_init(int local_rank, int local_ranks, bool share_gpu) {
     device.backend = "cuda";
     snprintf(device.name, sizeof device.name, "%s", properties.name);
     CUDA_CHECK(cudaDeviceGetPCIBusId(device.bus_id, sizeof device.bus_id, gpu_index));
+    memcpy(device.uuid, &properties.uuid, sizeof device.uuid);
+    device.visible_gpus = count;
+    for (int other = 0; other < count; other++) {
+        int reaches = 0;
+        if (other != gpu_index) CUDA_CHECK(cudaDeviceCanAccessPeer(&reaches, gpu_index, other));
+        device.direct_peers += reaches;
+    }
     device.is_gpu = true;
     device.has_fp8 = 10 * properties.major + properties.minor >= 89;
     CUDA_CHECK(cudaMemGetInfo(&device.free_bytes, &device.memory_bytes));
-    device.sharers = CEIL_DIV(local_ranks, count);
+    device.sharers = 1;
     device.peak_flops = data_sheet_flops(properties.name);
     return device;
 }
@@ -94,9 +94,13 @@ size_t backend_free_bytes(void) {
 }
 
 const char *backend_libraries(void) {
-    static char text[64];
-    snprintf(text, sizeof text, "CUDA %d.%d, cuBLASLt %zu", CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10,
-             cublasLtGetVersion());
+    static char text[128];
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    int used = snprintf(text, sizeof text, "CUDA %d.%d, cuBLASLt %zu", CUDART_VERSION / 1000,
+                        CUDART_VERSION % 1000 / 10, cublasLtGetVersion());
+    if (driver)
+        snprintf(text + used, sizeof text - used, ", a driver for CUDA %d.%d", driver / 1000, driver % 1000 / 10);
     return text;
 }
 

@@ -7,6 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "lib/ranks/bug_report.h"
 #include "lib/ranks/transport.h"
 #include "lib/ranks/watchdog.h"
 
@@ -14,6 +15,7 @@ static Place place = {0, 1, 0, 1};
 static int ranks_in_shard_group = 1;
 static double start_time;
 
+#define FIRST_EXCHANGE_SECONDS 45
 #define SECONDS_TO_END 7  // and a launcher takes about 2 more for the other ranks
 
 // Most faults strike every rank alike. Higher ranks wait a little, and keep quiet if another has spoken.
@@ -26,11 +28,36 @@ static void fail_all_ranks(int exit_status, const char *message) {
     if (reported) {
         sleep(2);  // the rank that spoke is ending the job
     } else {
+        bug_report_print("failed: ", message);
         fflush(stdout);
         fprintf(stderr, "rank %d: %s\n", place.rank, message);
         transport_announce_failure();
     }
     transport_abort(exit_status);
+}
+
+static FailureHandler fail_alone;
+
+static void report_and_fail_alone(int exit_status, const char *message) {
+    bug_report_print("failed: ", message);
+    fail_alone(exit_status, message);
+}
+
+void ranks_keep_bug_report(void) {
+    bug_report_begin();
+    if (place.size == 1) fail_alone = set_failure_handler(report_and_fail_alone);
+}
+
+// MPI connects two hosts when they first talk, and waits for long if it has chosen an interface that leads nowhere.
+static void meet_other_ranks(void) {
+    watchdog_start(place.rank);
+    watch_link("MPI's first exchange", FIRST_EXCHANGE_SECONDS,
+               "Set OMPI_MCA_btl_tcp_if_include to the interface that joins the nodes, and check their firewalls.");
+    place = transport_find_node();
+    char *sent = allocate(2, place.size);
+    transport_all_to_all(sent + place.size, sent, 1, GROUP_WORLD);
+    free(sent);
+    watch_link(NULL, 0, NULL);
 }
 
 // How many ranks the launcher says that it started; 0 if it says only that it is there, -1 without one.
@@ -53,8 +80,12 @@ void ranks_start(void) {
         fail_input("the launcher started %d ranks, and %s sees %d. Use that library's mpirun, or srun with --mpi=pmix.",
                    launched, transport_name(), place.size);
     }
-    if (place.size == 1) transport_finish();
-    if (place.size > 1) set_failure_handler(fail_all_ranks);
+    if (place.size == 1) {
+        transport_finish();
+        return;
+    }
+    set_failure_handler(fail_all_ranks);
+    meet_other_ranks();
 }
 
 void ranks_split(int shard_ranks) {
@@ -150,9 +181,10 @@ bool ranks_try(void (*function)(void *context), void *context, Failure *failure)
 }
 
 static void print_line(FILE *out, const char *prefix, const char *format, va_list arguments) {
-    if (place.rank != 0) return;
     char raw[4096], line[sizeof raw];
     vsnprintf(raw, sizeof raw, format, arguments);
+    bug_report_add("%s%s", prefix, raw);
+    if (place.rank != 0) return;
     spell_out_controls(line, sizeof line, raw, true);
     fprintf(out, "%s%s\n", prefix, line);
 }

@@ -29,4 +29,7 @@ bool ranks_try(void (*function)(void *context), void *context, Failure *failure)
 void say(const char *format, ...) PRINTF_LIKE(1);
 void warn(const char *format, ...) PRINTF_LIKE(1);
 
+// From now on those lines also go into the bug report, and a failure prints that.
+void ranks_keep_bug_report(void);
+
 END_C_LINKAGE

@@ -12,7 +12,8 @@ typedef struct {
 } Place;
 
 const char *transport_name(void);
-Place transport_start(void);
+Place transport_start(void);            // as if this rank were alone on its node
+Place transport_find_node(void);        // the first call that talks to other ranks
 void transport_split(int shard_ranks);  // makes GROUP_SHARD and GROUP_REPLICA
 void transport_finish(void);
 

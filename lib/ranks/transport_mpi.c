@@ -27,11 +27,17 @@ const char *transport_name(void) {
 Place transport_start(void) {
     int provided = 0;
     check(MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided));
-    MPI_Comm world = communicators[GROUP_WORLD] = MPI_COMM_WORLD, node = MPI_COMM_NULL;
+    MPI_Comm world = communicators[GROUP_WORLD] = MPI_COMM_WORLD;
     check(MPI_Comm_set_errhandler(world, MPI_ERRORS_RETURN));
     check(MPI_Comm_rank(world, &place.rank));
     check(MPI_Comm_size(world, &place.size));
-    check(MPI_Comm_split_type(world, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node));
+    place.local_size = 1;
+    return place;
+}
+
+Place transport_find_node(void) {
+    MPI_Comm node = MPI_COMM_NULL;
+    check(MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node));
     check(MPI_Comm_rank(node, &place.local_rank));
     check(MPI_Comm_size(node, &place.local_size));
     check(MPI_Comm_free(&node));

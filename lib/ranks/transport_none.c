@@ -11,6 +11,7 @@ Place transport_start(void) {
     fail_input("this build has no MPI and was started as one of several ranks. Install Open MPI and run `make` again.");
 }
 
+Place transport_find_node(void) { abort(); }
 void transport_split(int shard_ranks) { abort(); }
 void transport_finish(void) { abort(); }
 void transport_broadcast(void *data, size_t bytes, int root, Group group) { abort(); }

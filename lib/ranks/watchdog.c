@@ -1,5 +1,6 @@
 #include "lib/ranks/watchdog.h"
 
+#include <math.h>
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -8,7 +9,10 @@
 
 #include "lib/base/error.h"
 #include "lib/base/signals.h"
+#include "lib/ranks/bug_report.h"
 
+#define LINK_VARIABLE "TRAIN_QWEN_LINK_SECONDS"
+#define SECONDS_TO_WARNING 50
 #define TICK_SECONDS 0.1
 #define PATIENCE_AFTER_SIGTERM 5.0  // seconds, at least
 
@@ -19,16 +23,25 @@ typedef struct Queued {
     struct Queued *next;
 } Queued;
 
+typedef struct {
+    const char *name, *advice;
+    double limit, seconds;
+} LinkWatch;
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_t thread;
 static bool running;
 static int own_rank;
-static double timeout, quiet_seconds, longest_usual_wait;
-static bool waits_for_disk = true;
+static double timeout = INFINITY, quiet_seconds, longest_usual_wait;
+static double link_seconds;  // of LINK_VARIABLE, or 0
+static LinkWatch link_watch;
+static bool waits_for_disk = true, has_warned;
 static char activity[128] = "start-up";
 static const char *on_host;  // the outermost call
 static int host_depth;
 static Queued *oldest, *newest;
+
+static double link_limit(double usual_seconds) { return link_seconds > 0 ? link_seconds : usual_seconds; }
 
 static void drop_finished(void) {
     while (oldest && oldest->done && event_reached(oldest->done)) {
@@ -40,13 +53,41 @@ static void drop_finished(void) {
     }
 }
 
+// MPI belongs to the main thread; the launcher or their own watchdogs end the other ranks.
+static NO_RETURN void end_run(const char *message) {
+    bug_report_print("failed: ", message);
+    fprintf(stderr, "rank %d: %s\n", own_rank, message);
+    _exit(EXIT_RUN_FAILED);
+}
+
+// To be freed.
+static char *describe_stall(void) {
+    return format_text("%s%s%s has made no progress for %.0f s, during %s", oldest ? oldest->name : on_host,
+                       oldest ? " " : "", oldest ? oldest->subject : "", quiet_seconds, activity);
+}
+
 static NO_RETURN void give_up(const char *advice) {
-    char *name = oldest ? format_text("%s %s", oldest->name, oldest->subject) : format_text("%s", on_host);
+    end_run(format_text("%s. Another rank or the network has stopped. Start again with --resume%s.", describe_stall(),
+                        advice));
+}
+
+// A link may come back, and a slow rank is no fault, so the run goes on waiting.
+static void warn_of_stall(void) {
+    char *stall = describe_stall();
     fprintf(stderr,
-            "rank %d: %s has made no progress for %.0f s, during %s. Another rank or the network has stopped. Start "
-            "again with --resume%s.\n",
-            own_rank, name, quiet_seconds, activity, advice);
-    _exit(EXIT_RUN_FAILED);  // MPI belongs to the main thread; the launcher or their own watchdogs end the others
+            "warning: rank %d: %s. The run ends if that lasts %.0f s. If a link is at fault, try NCCL_P2P_DISABLE=1 "
+            "within a node, and between nodes another interface in NCCL_SOCKET_IFNAME and "
+            "OMPI_MCA_btl_tcp_if_include.\n",
+            own_rank, stall, timeout);
+    free(stall);
+    has_warned = true;
+}
+
+static void check_link(void) {
+    link_watch.seconds += TICK_SECONDS;
+    if (!link_watch.name || link_watch.seconds <= link_watch.limit) return;
+    end_run(format_text("%s has not ended after %.0f s. %s If it is only slow, raise " LINK_VARIABLE ".",
+                        link_watch.name, link_watch.limit, link_watch.advice));
 }
 
 // Counts its own ticks, not the clock, so a job that was suspended as a whole goes on.
@@ -55,6 +96,8 @@ static void *watch(void *unused) {
         pthread_mutex_lock(&lock);
         drop_finished();
         quiet_seconds = oldest || on_host ? quiet_seconds + TICK_SECONDS : 0;
+        check_link();
+        if (!waits_for_disk && !has_warned && quiet_seconds > link_limit(SECONDS_TO_WARNING)) warn_of_stall();
         if (quiet_seconds > timeout) give_up("; on slow disks, raise --collective-timeout");
         // A launcher also sends SIGTERM when a rank has died. Then there will be no next step at which to save.
         if (!waits_for_disk && !termination_received()) longest_usual_wait = MAX(longest_usual_wait, quiet_seconds);
@@ -65,12 +108,27 @@ static void *watch(void *unused) {
     return unused;
 }
 
-void watchdog_start(double timeout_seconds, int rank, int ranks) {
-    if (ranks == 1) return;
+void watchdog_start(int rank) {
     own_rank = rank;
-    timeout = timeout_seconds;
+    const char *setting = getenv(LINK_VARIABLE);
+    char *end = NULL;
+    if (setting && *setting && (!((link_seconds = strtod(setting, &end)) > 0) || *end)) {
+        fail_input(LINK_VARIABLE ": expected a number of seconds above 0, found %s.", setting);
+    }
     running = true;
     if (pthread_create(&thread, NULL, watch, NULL) != 0) fail_run("cannot start the watchdog's thread");
+}
+
+void watchdog_set_timeout(double seconds) {
+    pthread_mutex_lock(&lock);
+    timeout = seconds;
+    pthread_mutex_unlock(&lock);
+}
+
+void watch_link(const char *name, double seconds, const char *advice) {
+    pthread_mutex_lock(&lock);
+    link_watch = (LinkWatch){name, advice, link_limit(seconds), 0};
+    pthread_mutex_unlock(&lock);
 }
 
 void watchdog_stop(void) {

@@ -5,7 +5,8 @@
 
 BEGIN_C_LINKAGE
 
-void watchdog_start(double timeout_seconds, int rank, int ranks);
+void watchdog_start(int rank);
+void watchdog_set_timeout(double seconds);  // until then there is none, but for watch_link() of kernels/host.h
 void watchdog_stop(void);
 
 // What the run is doing, for the message: "step 12", "saving a checkpoint".

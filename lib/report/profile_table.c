@@ -80,3 +80,14 @@ void profile_print(Profile profile, const Device *device, const Arena *arena) {
     const double for_host = seconds_of(&profile, HOST_WAIT_OP_NAME);
     if (for_host > 0) say("  compute waited %.1f ms on copies to and from the host", 1e3 * for_host);
 }
+
+double profile_print_wait(const Profile *profile, const Device *device) {
+    double waited = profile_waited_seconds(profile);
+    for (int i = 0; !device->is_gpu && i < profile->n_ops; i++) {
+        if (profile->ops[i].stream == STREAM_COLLECTIVE) waited += profile->ops[i].seconds;  // a CPU hides nothing
+    }
+    waited = -ranks_minimum(-waited);
+    say("wait that was not hidden: %.1f ms of a step of %.1f ms, on the rank that waited longest", 1e3 * waited,
+        1e3 * profile->seconds);
+    return waited;
+}

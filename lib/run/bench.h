@@ -2,7 +2,9 @@
 #pragma once
 
 #include "lib/report/metrics.h"
+#include "lib/report/profile_table.h"
 #include "lib/run/plan.h"
+#include "lib/state/links.h"
 
 BEGIN_C_LINKAGE
 
@@ -13,11 +15,19 @@ typedef struct {
     double flops;    // of all real ranks
     double seconds;
     long launches;
-    double link_bytes;
+    Traffic traffic;
     LoadReport load;        // of the last step
     double reference_rate;  // tokens a second of the reference pass; 0 without one
 } BenchResult;
 
-void bench_print(const BenchResult *result, const Plan *plan, const Device *device);
+// Around the timed steps. Both wait for the device.
+BenchResult bench_begin(int steps);
+void bench_end(BenchResult *result);
+
+// Whether one more step should be profiled, for --profile or to measure the wait for real or rated links.
+bool bench_profiles(const Options *options);
+
+// `profile` is of that step, or NULL.
+void bench_print(const BenchResult *result, const Profile *profile, const Plan *plan, const Device *device);
 
 END_C_LINKAGE

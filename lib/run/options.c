@@ -124,8 +124,10 @@ static void declare_flags(Options *o) {
         flag_default_as(flag_int("world", &o->world, 1, MAX_RANKS, "with --plan or --bench: be one rank of N"), "those started"),
         flag_default_as(flag_int("bench-length", &o->bench_length, 2, MAX_TOKENS, "tokens in every made-up example"), "as in ultrachat"),
         flag_switch("bench-skewed", &o->bench_skewed, "with --bench: a tenth of the experts get half of the tokens"),
-        flag_default_as(flag_double("link-gbs", &o->link_gbs, 1e-6, INFINITY, "with --bench --world: GB/s of the emulated link"), "no limit"),
-        flag_int("link-sms", &o->link_sms, 0, 64, "with --bench --world: SMs that products leave to the collectives"),
+        flag_default_as(flag_int("node-ranks", &o->node_ranks, 1, MAX_RANKS, "with --world: the ranks of one node"), "8, if that divides N"),
+        flag_default_as(flag_double("link-gbs", &o->link_gbs, 1e-6, INFINITY, "with --world: GB/s into a GPU from its own node"), "no limit"),
+        flag_default_as(flag_double("network-gbs", &o->network_gbs, 1e-6, INFINITY, "with --world: GB/s into a GPU from other nodes"), "the link's"),
+        flag_default_as(flag_int("link-sms", &o->link_sms, 0, 64, "with --bench --world: SMs that collectives take"), "as in a real run"),
         flag_default_as(flag_int("show-pack", &o->show_pack, 1, INT_MAX, "print pack N as the trainer sees it"), "none"),
         flag_text("export-from", "DIR", &o->export_from, "write --out's model/ from this checkpoint of --model"),
         flag_switch("self-check", &o->self_check, "test this machine's GPUs and collectives"),
@@ -182,6 +184,18 @@ static void check_eval_only(const Options *o) {
     if (o->lora.rank && !o->lora_from) fail_input("--eval-only: name the adapter to measure with --lora-from DIR.");
 }
 
+static void check_emulation(const Options *o) {
+    const char *of_world = o->link_gbs > 0      ? "link-gbs"
+                           : o->network_gbs > 0 ? "network-gbs"
+                           : o->node_ranks      ? "node-ranks"
+                                                : NULL;
+    if (of_world && o->world < 2) fail_input("--%s goes with --bench --world N, or --plan --world N.", of_world);
+    if (o->link_sms > 0 && !(o->bench && o->world > 1)) fail_input("--link-sms goes with --bench --world N.");
+    if (o->node_ranks && o->world % o->node_ranks != 0) {
+        fail_input("--node-ranks: expected a divisor of --world, %d, found %d.", o->world, o->node_ranks);
+    }
+}
+
 static void check_combination(const Options *o) {
     if (o->eval_only) check_eval_only(o);
     if (o->freeze && o->lora_from)
@@ -201,8 +215,7 @@ static void check_combination(const Options *o) {
     if (o->bench_length && !o->plan && !o->bench) fail_input("--bench-length goes with --bench or --plan.");
     if (o->bench_skewed && !o->bench) fail_input("--bench-skewed goes with --bench.");
     if (o->bench_length > o->tokens) fail_input("--bench-length %d needs --tokens of that or more.", o->bench_length);
-    if (o->link_gbs > 0 && !(o->bench && o->world > 1)) fail_input("--link-gbs goes with --bench --world N.");
-    if (o->link_sms > 0 && !(o->bench && o->world > 1)) fail_input("--link-sms goes with --bench --world N.");
+    check_emulation(o);
     if (o->int8 && o->fp8) fail_input("--int8 and --fp8 exclude each other. Give one of them.");
     if (o->bench && o->steps == 0) fail_input("--bench needs --steps of 1 or more.");
     const char *of_lora[] = {"lora-alpha", "lora-modules", "no-merge"};

@@ -4,13 +4,14 @@
 #include <stdlib.h>
 
 #include "lib/base/version.h"
+#include "lib/ranks/placement.h"
 #include "lib/ranks/ranks.h"
-#include "lib/ranks/watchdog.h"
+#include "lib/run/topology.h"
 
 #define GIB 0x1p30
 #define RESERVED_GIB 3  // for the CUDA context, the kernels' code and NCCL
 #define HOST_SHARE 0.8  // of the host's memory, for the CPU back end
-#define RANKS_IN_ASSUMED_NODE 8
+#define LATE_GIB 0.75   // of that, for what comes after NCCL: kernels are loaded at their first launch
 #define MOST_RANKS_TO_SUGGEST 1024
 
 Device device_start(const Options *options) {
@@ -22,14 +23,14 @@ Device device_start(const Options *options) {
             products);
         return device;
     }
-    Device device = backend_init(rank_on_node(), ranks_on_node(), options->share_gpu);
+    Device device = backend_init(rank_on_node(), ranks_on_node());
     say("%s | %s back end | %s | %s%s%s | %d rank%s", version_text(), device.backend, device.name, PRECISION_NAME,
         products, *products && !device.is_gpu ? ", emulated" : "", rank_count(), rank_count() == 1 ? "" : "s");
     if (options->fp8 && !device.has_fp8) {
         fail_input("--fp8 needs a GPU of compute capability 8.9 or more, and the %s has no FP8. Use --int8.",
                    device.name);
     }
-    if (options->link_sms > 0) collectives_emulate_sms(options->link_sms);
+    placement_check(&device, options->share_gpu);
     return device;
 }
 
@@ -51,12 +52,14 @@ static size_t memory_budget(const Options *options, const Device *device) {
 typedef struct {
     Rehearsal rehearsal;
     size_t floatx_bytes, budget;
+    size_t least_collective_bytes;  // that have been allocated already
 } Planner;
 
 static Plan rehearse(const Planner *planner, Sizing sizing) {
     Plan plan = {sizing, arena_for_counting(planner->floatx_bytes), .budget = planner->budget};
     planner->rehearsal.lay_out(planner->rehearsal.model, &plan.counted, &sizing);
-    plan.fits = arena_bytes(&plan.counted) <= planner->budget;
+    const size_t travels = arena_collective_bytes(&plan.counted);
+    plan.fits = arena_bytes(&plan.counted) - travels + MAX(travels, planner->least_collective_bytes) <= planner->budget;
     return plan;
 }
 
@@ -103,19 +106,6 @@ static Plan keep_what_fits(const Planner *planner, Sizing sizing) {
     return plan;
 }
 
-static Topology topology_of(int ranks, int shard_ranks, const Options *options) {
-    return (Topology){shard_ranks,        ranks / shard_ranks,    this_rank() % shard_ranks, this_rank() / shard_ranks,
-                      options->world > 1, options->link_gbs * 1e9};
-}
-
-// The ranks of a node, if all nodes have as many and number them consecutively; else all ranks.
-static int ranks_in_node(const Options *options) {
-    if (options->world) return options->world % RANKS_IN_ASSUMED_NODE ? options->world : RANKS_IN_ASSUMED_NODE;
-    int fewest = (int)ranks_minimum(ranks_on_node());
-    bool regular = ranks_on_node() == fewest && rank_on_node() == this_rank() % fewest;
-    return ranks_minimum(regular) > 0 ? fewest : rank_count();
-}
-
 // What to change, least first. To be freed.
 static char *advice(const Planner *planner, const Plan *plan, const Options *options) {
     Sizing least = keeping_least(plan->sizing);
@@ -142,13 +132,30 @@ static char *advice(const Planner *planner, const Plan *plan, const Options *opt
     return format_text("More ranks would not help: it needs a larger GPU or a smaller model.");
 }
 
+// NCCL's buffers grow with the ranks, the links and its settings. Where they have outgrown their part of RESERVED_GIB,
+// the layers keep less. The collectives' own memory is there already, and a smaller plan gives none of it back.
+static Plan fit_beside_collectives(Planner *planner, const Plan *plan, const Device *device) {
+    const size_t taken = arena_collective_bytes(&plan->counted);
+    ranks_barrier();
+    const double left =
+        ranks_minimum(((double)backend_free_bytes() - LATE_GIB * GIB) / device->sharers + (double)taken);
+    if (left >= (double)arena_bytes(&plan->counted)) return *plan;
+    planner->budget = (size_t)(fmax(floor(left / GIB * 4) / 4, 0) * GIB);  // coarse, so that like nodes get like plans
+    planner->least_collective_bytes = taken;
+    say("memory: the collectives have left %.2f GiB a rank, and the plan needed %.2f", left / GIB, plan_peak_gib(plan));
+    Plan smaller = keep_what_fits(planner, plan->sizing);
+    smaller.collective_memory = plan->collective_memory;
+    if (arena_collective_bytes(&smaller.counted) > taken) fail_run("a smaller plan has larger slots. This is a bug.");
+    return smaller;
+}
+
 Plan plan_memory(const Options *options, const Device *device, Sizing needs, Rehearsal rehearsal) {
     if (options->int8 && needs.rows > INT8_LONGEST_SUM) {
         fail_input("--int8 takes packs of up to %d tokens, whose sums fit 32 bits. Lower --tokens.", INT8_LONGEST_SUM);
     }
-    Planner planner = {rehearsal, device->is_gpu ? sizeof(bf16) : sizeof(floatX), memory_budget(options, device)};
+    Planner planner = {rehearsal, device->is_gpu ? sizeof(bf16) : sizeof(floatX), memory_budget(options, device), 0};
     int ranks = options->world ? options->world : rank_count();
-    int group = options->shard_ranks ? options->shard_ranks : ranks_in_node(options);
+    int group = options->shard_ranks ? options->shard_ranks : topology_node_ranks(options);
     bool is_frozen = options->lora.rank || options->eval_only;  // such weights need not travel at all
     int shard_ranks = is_frozen && !options->shard_ranks ? 1 : group;
     needs.topology = topology_of(ranks, shard_ranks, options);
@@ -158,6 +165,11 @@ Plan plan_memory(const Options *options, const Device *device, Sizing needs, Reh
         if (shard_ranks % group != 0 || ranks % shard_ranks != 0) continue;
         needs.topology = topology_of(ranks, shard_ranks, options);
         plan = keep_what_fits(&planner, needs);
+    }
+    if (plan.fits && !options->plan) {
+        plan.collective_memory =
+            topology_join(&plan.sizing.topology, arena_collective_bytes(&plan.counted), is_frozen, options);
+        if (plan.collective_memory && device->is_gpu) plan = fit_beside_collectives(&planner, &plan, device);
     }
     plan.rounds_unasked = options->recompute == RECOMPUTE_AUTO && options_format(options) == FORMAT_FLOATX;
     if (plan.fits) return plan;
@@ -172,24 +184,13 @@ Plan plan_memory(const Options *options, const Device *device, Sizing needs, Reh
 }
 
 Plan plan_for_one_rank(const Plan *plan, Rehearsal rehearsal) {
-    Planner planner = {rehearsal, sizeof(floatX), plan->budget};
+    Planner planner = {rehearsal, sizeof(floatX), plan->budget, 0};
     Sizing sizing = plan->sizing;
     sizing.topology = (Topology){.shard_ranks = 1, .replicas = 1};
     return keep_what_fits(&planner, keeping_least(sizing));
 }
 
-Arena plan_allocate(const Plan *plan, bool frozen) {
-    const Topology *topology = &plan->sizing.topology;
-    void *collective_memory = NULL;
-    if (topology_communicates(topology)) {
-        ranks_split(topology->shard_ranks);
-        bool heavy = topology->shard_ranks > 1 || !frozen;
-        watch_on_host("the start of the collectives");
-        say("collectives: %s", collectives_init(&collective_memory, arena_collective_bytes(&plan->counted), heavy));
-        watch_on_host(NULL);
-    }
-    return arena_allocate(&plan->counted, collective_memory);
-}
+Arena plan_allocate(const Plan *plan) { return arena_allocate(&plan->counted, plan->collective_memory); }
 
 double plan_peak_gib(const Plan *plan) { return (double)arena_bytes(&plan->counted) / GIB; }
 
@@ -233,9 +234,9 @@ void plan_print(const Plan *plan, bool with_parts) {
     }
 }
 
-void plan_print_json(const Plan *plan, uint64_t disk_bytes, int packs, double fill) {
+void plan_print_json(const Plan *plan, uint64_t disk_bytes, int packs, double fill, char *traffic) {
     char *packing = format_text(", \"packs\": %d, \"fill\": %.6f", packs, fill);
-    say("{\"peak_gib\": %.4f, \"fits\": %s, \"disk_bytes\": %llu%s}", plan_peak_gib(plan),
-        plan->fits ? "true" : "false", (unsigned long long)disk_bytes, packs ? packing : "");
-    free(packing);
+    say("{\"peak_gib\": %.4f, \"fits\": %s, \"disk_bytes\": %llu%s%s}", plan_peak_gib(plan),
+        plan->fits ? "true" : "false", (unsigned long long)disk_bytes, packs ? packing : "", traffic);
+    free(packing), free(traffic);
 }

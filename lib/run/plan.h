@@ -39,6 +39,7 @@ typedef struct {
     Sizing sizing;
     Arena counted;
     size_t budget;
+    void *collective_memory;  // the arena's first parts, if the ranks have been joined
     bool fits;
     bool rounds_unasked;  // if any layer rounds gate and up, that is the planner's choice
 } Plan;
@@ -47,17 +48,17 @@ typedef struct {
 Device device_start(const Options *options);
 
 // Fills in `needs`' topology and levels. Every rank calls it and gets the same plan. Under --plan it may not fit;
-// otherwise that is an error.
+// otherwise that is an error. Other than under --plan it joins the ranks, and counts the memory that this takes.
 Plan plan_memory(const Options *options, const Device *device, Sizing needs, Rehearsal rehearsal);
 
 // The same packs with all the state on one rank, and little kept.
 Plan plan_for_one_rank(const Plan *plan, Rehearsal rehearsal);
 
-// Joins the ranks as planned, and allocates.
-Arena plan_allocate(const Plan *plan, bool frozen);
+Arena plan_allocate(const Plan *plan);
 
 void plan_print(const Plan *plan, bool with_parts);
-void plan_print_json(const Plan *plan, uint64_t disk_bytes, int packs, double fill);  // no packs: there is no data
+// No packs: there is no data. Takes the text of traffic_print(), and frees it.
+void plan_print_json(const Plan *plan, uint64_t disk_bytes, int packs, double fill, char *traffic);
 double plan_peak_gib(const Plan *plan);
 
 END_C_LINKAGE

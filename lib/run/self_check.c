@@ -2,12 +2,40 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <sys/utsname.h>
+#include <unistd.h>
 
+#include "lib/ranks/bug_report.h"
+#include "lib/ranks/placement.h"
 #include "lib/ranks/ranks.h"
+#include "lib/ranks/transport.h"
 #include "lib/ranks/watchdog.h"
+#include "lib/run/plan.h"
 
 #define MOST_BYTES ((size_t)256 << 20)
 #define TIMED_REPEATS 3
+
+static void report_settings(void) {
+    const char *starts[] = {"NCCL_", "TRAIN_QWEN_", "CUDA_VISIBLE_DEVICES="};
+    for (char **setting = environ; *setting; setting++) {
+        for (int i = 0; i < COUNT_OF(starts); i++) {
+            if (strncmp(*setting, starts[i], strlen(starts[i])) == 0) bug_report_add("set: %s", *setting);
+        }
+    }
+}
+
+// From here on, all that the run says goes into the report too.
+Device self_check_start(const Options *options) {
+    ranks_keep_bug_report();
+    Device device = device_start(options);
+    struct utsname system;
+    uname(&system);
+    bug_report_add("%s | %s | %s %s %s", backend_libraries(), transport_name(), system.sysname, system.release,
+                   system.machine);
+    placement_report(&device);
+    report_settings();
+    return device;
+}
 
 // How well collectives hide depends on the tokens a rank and not on the model's width, so a narrow one will do.
 Config self_check_config(Options *options, const Device *device) {
@@ -124,13 +152,7 @@ void self_check_gradients(const State *shared, const State *alone) {
         worst, limit);
 }
 
-void self_check_print_waits(const Profile *profile, const Device *device) {
-    double waited = profile_waited_seconds(profile);
-    for (int i = 0; !device->is_gpu && i < profile->n_ops; i++) {
-        if (profile->ops[i].stream == STREAM_COLLECTIVE) waited += profile->ops[i].seconds;  // a CPU hides nothing
-    }
-    waited = -ranks_minimum(-waited);
-    say("wait that was not hidden: %.1f ms of a step of %.1f ms, on the rank that waited longest", 1e3 * waited,
-        1e3 * profile->seconds);
-    say("self-check passed");
+void self_check_finish(const Profile *profile, const Device *device) {
+    profile_print_wait(profile, device);
+    if (this_rank() == 0) bug_report_print("passed", "");
 }

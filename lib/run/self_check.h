@@ -7,6 +7,9 @@
 
 BEGIN_C_LINKAGE
 
+// device_start(), and the start of the block for a bug report.
+Device self_check_start(const Options *options);
+
 // A model that is large enough to time on a GPU of one's own, else a tiny one. Sets --tokens to suit, unless given.
 Config self_check_config(Options *options, const Device *device);
 
@@ -16,7 +19,7 @@ void self_check_collectives(const Arena *arena);
 // `alone` holds the whole gradient of the packs that `shared` was given over all ranks.
 void self_check_gradients(const State *shared, const State *alone);
 
-// Prints how long compute waited for collectives in a step, and the closing line.
-void self_check_print_waits(const Profile *profile, const Device *device);
+// Prints how long compute waited for collectives in a step, and the block for a bug report.
+void self_check_finish(const Profile *profile, const Device *device);
 
 END_C_LINKAGE

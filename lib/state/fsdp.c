@@ -7,6 +7,7 @@
 #include "lib/ranks/ranks.h"
 #include "lib/ranks/watchdog.h"
 #include "lib/state/cast_weights.h"
+#include "lib/state/links.h"
 
 #define LARGEST_STAGE ((size_t)1 << 24)  // elements: 84 MB, which cross the bus in 2 ms
 #define STAGE_ALIGNMENT 256
@@ -92,23 +93,15 @@ void fsdp_start(Fsdp *fsdp) {
 // ---------------------------------------------------------------------------------------------------------------
 // Collectives, real or emulated, under the watchdog's eye
 
-typedef enum { ALL_GATHER, ALL_TO_ALL } Exchange;
-
-static int ranks_in(const Topology *t, Group group) { return group == GROUP_SHARD ? t->shard_ranks : t->replicas; }
 static int rank_in(const Topology *t, Group group) { return group == GROUP_SHARD ? t->shard_rank : t->replica; }
-
-static double link_bytes;
-double fsdp_link_bytes(void) { return link_bytes; }
 
 static void exchange(const Fsdp *fsdp, Exchange kind, void *out, const void *in, size_t bytes, Group group,
                      const char *subject) {
     const Topology *topology = &fsdp->state.topology;
-    int ranks = ranks_in(topology, group);
-    double received = (double)bytes * (ranks - 1);
-    link_bytes += received;
+    const Traffic traffic = links_count(topology, kind, bytes, group);
     if (topology->emulated) {
-        double seconds = topology->link_rate > 0 ? received / topology->link_rate : 0;
-        collective_emulate(out, in, kind == ALL_GATHER ? 0 : bytes, bytes, ranks, seconds);
+        const EmulatedLink link = {traffic.seconds, topology->links.sms[group]};
+        collective_emulate(out, in, kind == ALL_GATHER ? 0 : bytes, bytes, topology_group_size(topology, group), link);
         return;
     }
     watch_on_stream_begin(kind == ALL_GATHER ? "the all-gather of" : "the all-to-all of the gradient of", subject);
@@ -378,7 +371,7 @@ void fsdp_reduce(Fsdp *fsdp, int unit) {
 
 static void sum_vector_gradients(Fsdp *fsdp, Group group) {
     const Vectors *vectors = &fsdp->state.vectors;
-    int ranks = ranks_in(&fsdp->state.topology, group);
+    int ranks = topology_group_size(&fsdp->state.topology, group);
     if (ranks == 1) return;
     size_t size = vectors->size / ranks;
     float *own = vectors->gradient + size * rank_in(&fsdp->state.topology, group);

@@ -99,8 +99,6 @@ typedef struct {
 void fsdp_start_transfer(const Transfer *transfer, void *out, const void *in, size_t bytes);
 void fsdp_await_transfer(const Transfer *transfer);
 
-double fsdp_link_bytes(void);  // that collectives have brought this rank so far
-
 // Sums host values over the ranks of the topology, unless they are emulated.
 void fsdp_sum(const Fsdp *fsdp, double *values, int count);
 

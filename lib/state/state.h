@@ -8,14 +8,23 @@
 BEGIN_C_LINKAGE
 
 typedef struct {
+    int node_ranks;
+    double link_rate, network_rate;  // emulated, in bytes a second into one rank: within a node and between; 0 for any
+    int sms[N_GROUPS];               // that a group's emulated collectives hold
+} Links;
+
+typedef struct {
     int shard_ranks, replicas;  // their product is the number of ranks
     int shard_rank, replica;
-    bool emulated;     // this process stands for all of them: collectives become local copies
-    double link_rate;  // bytes a second of an emulated link; 0 for none
+    bool emulated;  // this process stands for all of them: collectives become local copies
+    Links links;
 } Topology;
 
 static inline int topology_ranks(const Topology *t) { return t->shard_ranks * t->replicas; }
 static inline int topology_rank(const Topology *t) { return t->replica * t->shard_ranks + t->shard_rank; }
+static inline int topology_group_size(const Topology *t, Group group) {
+    return group == GROUP_SHARD ? t->shard_ranks : t->replicas;
+}
 static inline bool topology_communicates(const Topology *t) { return topology_ranks(t) > 1 && !t->emulated; }
 
 // Shard rank r holds elements [r * size, r * size + count) of a unit.

@@ -13,6 +13,8 @@ constexpr bool ROOMY = false;
 constexpr bool ROOMY = __CUDA_ARCH_LIST__ == 900;  // a build has one target, and the host's pass sees it too
 #endif
 
+constexpr size_t MOST_SHARED_BYTES = ROOMY ? 227 << 10 : LEAST_SHARED_BYTES;
+
 template <int HEAD>
 constexpr int STEP = ROOMY ? 64 : 4096 / HEAD;
 

@@ -101,6 +101,7 @@ DEVICE void gate_backward(SharedTile<TILE_ROWS, HEAD> &tile, float *row_terms, c
 template <int HEAD, int HEADS>
 __global__ void __launch_bounds__(HEADS *WARPGROUP) attention_query_gradient_kernel(Arguments a) {
     constexpr int KEYS = STEP<HEAD>, THREADS = HEADS * WARPGROUP;
+    static_assert(sizeof(QueryShared<HEAD, HEADS>) <= MOST_SHARED_BYTES);
     auto &shared = shared_memory<QueryShared<HEAD, HEADS>>();
     int warpgroup = warpgroup_index();
     auto &queries = shared.queries[warpgroup], &d_out = shared.d_out[warpgroup];
@@ -166,6 +167,7 @@ struct KeyShared {
 template <int HEAD>
 __global__ void __launch_bounds__(2 * WARPGROUP) attention_key_gradient_kernel(Arguments a) {
     constexpr int QUERIES = STEP<HEAD>, WEIGHTS_READY = 3;  // a barrier
+    static_assert(sizeof(KeyShared<HEAD>) <= MOST_SHARED_BYTES);
     auto &shared = shared_memory<KeyShared<HEAD>>();
     int side = warpgroup_index(), thread = threadIdx.x % WARPGROUP, group = a.shape.heads / a.shape.kv_heads;
     Tile tile = a.tiles[blockIdx.x / a.shape.kv_heads];

@@ -43,6 +43,7 @@ __global__ void __launch_bounds__(HEADS *WARPGROUP)
     attention_forward_kernel(Tensor out, float *log_sums, const bf16 *qk, const bf16 *projected, AttentionShape shape,
                              const Tile *tiles, int rows) {
     constexpr int KEYS = STEP<HEAD>, THREADS = HEADS * WARPGROUP;
+    static_assert(sizeof(Shared<HEAD, HEADS>) <= MOST_SHARED_BYTES);
     auto &shared = shared_memory<Shared<HEAD, HEADS>>();
     auto &queries = shared.queries[warpgroup_index()];
     QueryTile tile = query_tile<HEADS>(tiles, shape);

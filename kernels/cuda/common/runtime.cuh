@@ -15,6 +15,10 @@
 cudaStream_t cuda_stream(Stream stream);
 cudaStream_t stream_of_this_thread();  // nullptr if the back end has not been started
 const cudaDeviceProp &gpu_properties();
+void limit_shared_memory(size_t bytes);  // of a block, to test the forms that kernels take on a smaller GPU
+
+// Every GPU from compute capability 8.0 on has this much shared memory for a block.
+constexpr size_t LEAST_SHARED_BYTES = 99 << 10;
 
 // SMs that matrix products leave to NCCL's kernels; 0 when collectives need none.
 int sms_left_to_collectives();

@@ -25,8 +25,6 @@ static_assert(sizeof(Terms) == DELTA_TERMS_BYTES && sizeof(State) == HEAD * HEAD
 
 constexpr int MAX_GROUP = 32;  // value heads of a key head; terms_kernel keeps the gates of them all
 
-// Every GPU from compute capability 8.0 on has this much for a block.
-constexpr size_t LEAST_SHARED_BYTES = 99 << 10;
 static_assert(sizeof(GradientShared) + sizeof(GradientStage) <= LEAST_SHARED_BYTES &&
               sizeof(ScanStage) <= LEAST_SHARED_BYTES &&
               sizeof(TermsShared) + MAX_GROUP * sizeof(Gates) <= LEAST_SHARED_BYTES);

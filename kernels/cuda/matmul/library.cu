@@ -5,6 +5,7 @@
 #include <map>
 #include <tuple>
 
+#include "kernels/collective_sms.h"
 #include "kernels/cuda/matmul/matmul_table.cuh"
 
 #define CUBLAS_CHECK(call)                                                               \
@@ -140,12 +141,13 @@ static auto fields(ProductShape s) {
 }
 
 static cublasLtMatmulAlgo_t choose_algorithm(const LibraryProduct &product) {
-    bool as_tuned = product.alignment == FULL_ALIGNMENT && sms_left_to_collectives() == 0;
+    bool as_tuned = product.alignment == FULL_ALIGNMENT && sms_left_to_collectives() <= SMS_FOR_NETWORK;
     for (const TunedProducts &table : TUNED_PRODUCTS) {
         if (!as_tuned || !table.applies()) continue;
         for (const auto &[shape, settings] : table.rows) {
             if (fields(shape) != fields(product.shape)) continue;
             if (auto algorithm = product.configure(settings)) return *algorithm;
+            if (sms_left_to_collectives() > 0) break;  // it was tuned for all SMs
             fail_run("cuBLASLt refuses the tuned algorithm for m %d, n %d, k %d. Delete its row in %s.", shape.m,
                      shape.n, shape.k, "kernels/cuda/matmul/matmul_table.cuh");
         }
