@@ -126,8 +126,9 @@ void multiply(floatX *out, Operand a, Operand b, int m, int n, int k, Direction 
 
 // x from its row `first` on, where a row has `width` elements and, in INT8, a scale.
 static Operand from_row(Operand x, size_t first, int width) {
-    if (x.format == FORMAT_FLOATX) return plain_operand((floatX *)x.data + first * width);
-    return operand_in(x.format, (int8_t *)x.data + first * width, x.scales + first);
+    x.data = (char *)x.data + first * width * (x.format == FORMAT_INT8 ? 1 : sizeof(floatX));
+    if (x.format == FORMAT_INT8) x.scales += first;
+    return x;
 }
 
 void multiply_grouped(floatX *out, Operand a, Operand b, int m, int n, int k, Direction direction, bool accumulate,

@@ -8,9 +8,9 @@ static size_t choices_in(const Routing *routing) { return (size_t)routing->token
 static void choose(int *choices, const float *logits, RouterShape shape) {
     bool taken[MAX_EXPERTS] = {false};
     for (int j = 0; j < shape.chosen; j++) {
-        int best = -1;
-        for (int e = 0; e < shape.experts; e++) {
-            if (!taken[e] && (best < 0 || fmaxf(logits[e], -INFINITY) > fmaxf(logits[best], -INFINITY))) best = e;
+        int best = 0;
+        for (int e = 1; e < shape.experts; e++) {
+            if (taken[best] || (!taken[e] && fmaxf(logits[e], -INFINITY) > fmaxf(logits[best], -INFINITY))) best = e;
         }
         taken[best] = true;
         choices[j] = best;

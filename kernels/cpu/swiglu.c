@@ -91,7 +91,7 @@ static void backward(Tensor *d_gate_up, Tensor *hidden_again, RowWeights weights
             load_half(up, gate_up, 2 * t + 1, width);
             floatX *d_gate = gradient + t * 2 * width, *d_up = d_gate + width;
             const float weight = weights.values ? weights.values[t] : 1;
-            float *d_weight = weights.values ? weights.gradient + t * row_weight_parts(width) : NULL;
+            float *d_weight = weights.gradient ? weights.gradient + t * row_weight_parts(width) : NULL;
             if (d_weight) memset(d_weight, 0, row_weight_parts(width) * sizeof *d_weight);
             for (int i = 0; d_weight && i < width; i++) {
                 d_weight[i / ROW_WEIGHT_SPAN] += to_float(d_hidden[t * width + i]) * silu(gate[i]) * up[i];
