@@ -8,10 +8,14 @@
 #
 # BACKEND=cuda|cpu  PRECISION=fp32|bf16  GPU_ARCH=90a  MPI=0  MPICC=  CUDA_HOME=  NCCL_HOME=  BLAS_FLAGS=  CPU_FLAGS=
 
-NVCC ?= $(or $(if $(CUDA_HOME),$(CUDA_HOME)/bin/nvcc),$(shell command -v nvcc),$(wildcard /usr/local/cuda/bin/nvcc))
+# $(call in_pip,path) finds a file of NVIDIA's wheels, in the Python environment that is active.
+in_pip = $(firstword $(wildcard $(addsuffix /$(1),$(shell python3 -c 'import nvidia; print(*nvidia.__path__)' 2>/dev/null))))
+NVCC ?= $(or $(if $(CUDA_HOME),$(CUDA_HOME)/bin/nvcc),$(shell command -v nvcc),$(wildcard /usr/local/cuda/bin/nvcc),\
+	$(call in_pip,cu*/bin/nvcc))
+nvcc := $(NVCC)
 MPICC ?= mpicc
 found_gpu := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -m1 '^[0-9]' | tr -d .)
-BACKEND ?= $(if $(and $(NVCC),$(found_gpu)),cuda,cpu)
+BACKEND ?= $(if $(and $(nvcc),$(found_gpu)),cuda,cpu)
 PRECISION ?= $(if $(filter cuda,$(BACKEND)),bf16,fp32)
 GPU_ARCH ?= $(or $(found_gpu),90a)
 MPI ?= $(if $(shell command -v $(MPICC)),1,$(if $(filter file,$(origin MPICC)),0,1))
@@ -34,14 +38,32 @@ c_flags := -std=c11 -O3 -fno-math-errno -pthread -Wall -Wextra $(if $(WERROR),-W
 cpu_kernel_flags := -fopenmp $(filter -I%,$(BLAS_FLAGS))
 cpu_libs := -fopenmp -ldl $(filter-out -I%,$(BLAS_FLAGS))
 
-cuda_root := $(or $(CUDA_HOME),$(realpath $(dir $(realpath $(NVCC)))..))
+# The toolkit's folders differ between NVIDIA's installer, conda and pip, so nvcc is asked. NCCL is the one beside the
+# toolkit, else the compiler's own, else that of conda or pip.
+ifeq ($(BACKEND),cuda)
+cuda_root := $(or $(CUDA_HOME),$(realpath $(dir $(realpath $(shell command -v '$(nvcc)')))..))
+nvcc_paths := $(shell '$(nvcc)' --dryrun -c -x cu /dev/null 2>&1 | sed -En 's/"//g; s/^.. (INCLUDES|LIBRARIES)=//p')
+cuda_folders := $(sort $(abspath $(wildcard $(cuda_root)/lib64 $(cuda_root)/lib \
+	$(patsubst -L%,%,$(filter-out %/stubs,$(filter -L%,$(nvcc_paths)))))))
+with_nccl = $(firstword $(foreach home,$(1),$(if $(wildcard $(home)/include/nccl.h),$(realpath $(home)))))
+compiler_has_nccl = $(shell printf '\043if __has_include(<nccl.h>)\nyes\n\043endif\n' | $(CC) -E -P - 2>/dev/null)
+nccl_root := $(or $(NCCL_HOME),$(call with_nccl,$(cuda_root) $(cuda_root)/../nccl),\
+	$(if $(compiler_has_nccl),,$(call with_nccl,$(CONDA_PREFIX) $(call in_pip,nccl))))
+endif
+
+# $(call library,name,folders) is a file, since pip has only libNAME.so.2, and -lNAME would pass it by for the system's.
+library = $(firstword $(foreach folder,$(2),$(sort $(wildcard $(folder)/lib$(1).so $(folder)/lib$(1).so.*))))
+search_in = $(foreach folder,$(1),-L$(folder) -Wl,-rpath,$(folder))
+nccl_file := $(call library,nccl,$(if $(nccl_root),$(addprefix $(nccl_root)/,lib lib64 lib/*-linux-gnu)))
+nccl_includes := $(if $(nccl_root),-I$(nccl_root)/include)
+# Lazy binding lets the program start under too old a NCCL, and say so.
+nccl_libs := $(if $(nccl_root),$(or $(nccl_file),$(nccl_root)/lib/libnccl.so) $(call search_in,$(dir $(nccl_file))),-lnccl) -Wl,-z,lazy
+cuda_libs := $(call search_in,$(cuda_folders)) $(or $(call library,cublasLt,$(cuda_folders)),-lcublasLt) \
+	-lcudart_static -lstdc++ -ldl -lrt
+
 arch := $(patsubst 90,90a,$(GPU_ARCH))
 nvcc_flags := -std=c++17 -O3 -gencode=arch=compute_$(arch),code=sm_$(arch) -Xcompiler -Wall,-Wextra $(defines) \
-	$(if $(WERROR),-Werror all-warnings -Xcompiler -Werror) $(if $(PORTABLE),-DPORTABLE_KERNELS) \
-	$(if $(NCCL_HOME),-I$(NCCL_HOME)/include)
-cuda_libs := $(foreach folder,$(if $(NCCL_HOME),$(NCCL_HOME)/lib) $(cuda_root)/lib64,-L$(folder) -Wl,-rpath,$(folder)) \
-	-lcublasLt -lcudart_static -lstdc++ -ldl -lrt
-nccl_libs := -lnccl
+	$(if $(WERROR),-Werror all-warnings -Xcompiler -Werror) $(if $(PORTABLE),-DPORTABLE_KERNELS) $(nccl_includes)
 
 linker := $(if $(filter 1,$(MPI)),$(MPICC),$(CC))
 libs := $(if $(filter cuda,$(BACKEND)),$(nccl_libs) $(cuda_libs),$(cpu_libs)) -lm -pthread $(sanitizers) $(LDFLAGS)
@@ -72,7 +94,7 @@ all: program
 	@printf '%s\n' $(call quoted,$(MAKEOVERRIDES)) >$(BUILD)/variables
 	@echo "./train_qwen is the $(BACKEND) build, in $(PRECISION)$(if $(filter cuda,$(BACKEND)), for sm_$(arch))."
 	@$(if $(filter file,$(origin BACKEND)),$(if $(filter cpu,$(BACKEND)),\
-		echo "Found no $(if $(NVCC),NVIDIA driver,nvcc). BACKEND=cuda builds for a GPU elsewhere."))
+		echo "Found no $(if $(nvcc),NVIDIA driver,nvcc). BACKEND=cuda builds for a GPU elsewhere."))
 	@$(if $(filter 1,$(MPI)),,echo "It has no MPI and runs as one rank only. Install Open MPI or set MPICC for more.")
 
 program: $(BUILD)/train_qwen
@@ -107,7 +129,7 @@ $(BUILD)/kernels/cpu/%.o: extra_flags = $(cpu_kernel_flags) $(CPU_FLAGS)
 $(BUILD)/lib/base/version.o: extra_flags = -DCOMMIT='"$(or $(commit),unknown)"'
 $(BUILD)/lib/base/version.o: $(BUILD)/commit
 compile_c = $(compiler) $(c_flags) $(extra_flags) $(CFLAGS) -x c
-compile_cu = $(if $(filter cuda,$(BACKEND)),$(NVCC) $(nvcc_flags) $(NVCCFLAGS),$(compile_c))
+compile_cu = $(if $(filter cuda,$(BACKEND)),$(nvcc) $(nvcc_flags) $(NVCCFLAGS),$(compile_c))
 
 # The list of an object's headers names it through BUILD, so it holds however that folder is spelled next time.
 define compile
@@ -128,12 +150,27 @@ $(BUILD)/%.o: %.cu $(BUILD)/flags
 # ---------------------------------------------------------------------------------------------------------------------
 # Probes compile and link a call into each library, so that what is missing is named before the build starts.
 
+comma := ,
 # $(call probe,compiler,header,call,libraries,advice)
 probe = printf '\043include <$(2)>\nint main(void) { $(3); return 0; }\n' | $(1) -x c - -x none $(4) -o $(@D)/probe \
 	2>$(@D)/probe.log || { sed 's/^/    /' $(@D)/probe.log | head -n 5; echo "$(strip $(5))"; exit 1; } >&2
-cuda_includes := -I$(cuda_root)/include $(if $(NCCL_HOME),-I$(NCCL_HOME)/include)
-settings := $(linker) $(c_flags) $(CFLAGS) $(CPU_FLAGS) $(libs) $(if $(filter cuda,$(BACKEND)),$(NVCC) $(nvcc_flags) $(NVCCFLAGS))
+cuda_includes := $(nccl_includes) $(filter -I%,$(nvcc_paths))
+settings := $(linker) $(c_flags) $(CFLAGS) $(CPU_FLAGS) $(libs) $(if $(filter cuda,$(BACKEND)),$(nvcc) $(nvcc_flags) $(NVCCFLAGS))
 unchanged = [ "$$(cat $@ 2>/dev/null)" = '$(1)' ]
+
+define nvcc_probes
+[ -x "$$(command -v '$(nvcc)')" ] || { echo "Found no nvcc. Set CUDA_HOME or NVCC or build with BACKEND=cpu." >&2; exit 1; }; \
+release=$$($(nvcc) --version | sed -n 's/.*release \([0-9.]*\).*/\1/p'); \
+[ '$(arch:a=)' -ge 80 ] 2>/dev/null || { echo "The kernels need sm_80 or later. Set GPU_ARCH to 80 or more." >&2; exit 1; }; \
+$(nvcc) --list-gpu-code | grep -qx 'sm_$(arch:a=)' || \
+	{ echo "CUDA $$release does not know sm_$(arch). Set CUDA_HOME to a later toolkit or set GPU_ARCH." >&2; exit 1; }; \
+echo '__global__ void probe() {}' >$(@D)/probe.cu; \
+$(nvcc) $(nvcc_flags) $(NVCCFLAGS) -c $(@D)/probe.cu -o $(@D)/probe 2>$(@D)/probe.log || { \
+	sed 's/^/    /' $(@D)/probe.log | head -n 5; \
+	echo "nvcc cannot compile a kernel. Set NVCCFLAGS='-ccbin g++-N' to a compiler that CUDA $$release takes."; exit 1; } >&2; \
+printf '12.4\n%s\n' "$$release" | sort -CV || \
+	echo "warning: CUDA $$release is untested and makes the delta rule slow. Set CUDA_HOME to 12.4 or later." >&2;
+endef
 
 define probes
 $(call probe,$(CC),stdio.h,puts(""),,Cannot build a C program with $(CC). Install gcc or set CC.); \
@@ -141,11 +178,13 @@ $(if $(filter 1,$(MPI)),$(call probe,$(MPICC),mpi.h,MPI_Finalize(),,\
 	Cannot build an MPI program with $(MPICC). Set MPICC or build for one rank with MPI=0.);) \
 $(if $(filter cpu,$(BACKEND)),$(call probe,$(CC) $(cpu_kernel_flags),cblas.h,openblas_get_corename(),$(cpu_libs),\
 	Cannot link OpenBLAS. Install it (libopenblas-dev; scripts/setup.sh does) or set BLAS_FLAGS.);,\
-[ -x "$$(command -v '$(NVCC)')" ] || { echo "Found no nvcc. Set CUDA_HOME or NVCC or build with BACKEND=cpu." >&2; exit 1; }; \
+$(nvcc_probes) \
 $(call probe,$(CC) $(cuda_includes),cublasLt.h,cublasLtGetVersion(),$(cuda_libs),\
 	Cannot link cuBLASLt from $(cuda_root). Set CUDA_HOME.); \
 $(call probe,$(CC) $(cuda_includes),nccl.h,ncclGetVersion(0),$(nccl_libs) $(cuda_libs),\
-	Cannot link NCCL. Install it (libnccl-dev) or set NCCL_HOME to the folder with its include/ and lib/.);)
+	Cannot link NCCL. Install it (libnccl-dev) or set NCCL_HOME to the folder with its include/ and lib/.); \
+$(call probe,$(CC) $(cuda_includes),nccl.h,_Static_assert(NCCL_VERSION_CODE >= 21700$(comma) "too old"),,\
+	This NCCL is older than 2.17. Set NCCL_HOME to a later one.);)
 endef
 
 # Each is rewritten only when its text changes, which rebuilds what depends on it.

@@ -40,8 +40,8 @@ static double data_sheet_flops(const char *name) {
     static const struct {
         const char *name;
         double teraflops;
-    } rates[] = {{"H100 PCIe", 756}, {"H100 NVL", 835}, {"H200 NVL", 835}, {"H100", 989},
-                 {"H200", 989},      {"A100", 312},     {"L40S", 362}};
+    } rates[] = {{"H100 PCIe", 756}, {"H100 NVL", 835}, {"H200 NVL", 835}, {"H100", 989},  {"H200", 989},
+                 {"A100", 312},      {"L40S", 362},     {"GB200", 2500},   {"B200", 2250}, {"RTX 5090", 209.5}};
     for (const auto &rate : rates) {
         if (strstr(name, rate.name)) return rate.teraflops * 1e12;
     }
@@ -53,6 +53,11 @@ static __global__ void probe_kernel() {}
 Device backend_init(int local_rank, int) {
     int count = 0;
     cudaError_t error = cudaGetDeviceCount(&count);
+    int driver = 0;
+    if (error == cudaErrorInsufficientDriver && cudaDriverGetVersion(&driver) == cudaSuccess && driver > 0) {
+        fail_input("this build needs a driver for CUDA %d, and has one for %d.%d. Run `make CUDA_HOME=OLDER_TOOLKIT`.",
+                   CUDART_VERSION / 1000, driver / 1000, driver % 1000 / 10);
+    }
     if (error != cudaSuccess) {
         fail_input("this is the CUDA build, and it found no usable GPU (%s). For the CPU, run `make BACKEND=cpu`.",
                    cudaGetErrorString(error));

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from helpers import make
@@ -46,6 +47,77 @@ def test_an_nccl_that_is_found_and_does_not_link(tmp_path):
     (tmp_path / "lib").mkdir()
     execute(["cc", "-shared", "-x", "c", os.devnull, "-o", tmp_path / "lib/libnccl.so"]).succeeded()
     assert_stops_before_compiling(tmp_path / "build", "NCCL_HOME", "BACKEND=cuda", f"NCCL_HOME={tmp_path}")
+
+
+def mock_library(path, function):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (source := path.with_name("source.c")).write_text(f"int {function}() {{ return 0; }}\n")
+    execute(["cc", "-shared", "-fPIC", source, "-o", path]).succeeded()
+    return path
+
+
+def mock_nccl(home, name, version=22803):
+    (home / "include").mkdir(parents=True, exist_ok=True)
+    (home / "include/nccl.h").write_text(f"#define NCCL_VERSION_CODE {version}\nint ncclGetVersion(int *);\n")
+    return mock_library(home / "lib" / name, "ncclGetVersion")
+
+
+def mock_toolkit(root, folder=".", name="libcublasLt.so", release="12.4", compiles=True):
+    """Returns its cuBLASLt. As in pip's wheels, nvcc also names a folder that is not there."""
+    files = root / folder
+    (files / "include").mkdir(parents=True)
+    (files / "include/cublasLt.h").write_text("int cublasLtGetVersion(void);\n")
+    library = mock_library(files / "lib" / name, "cublasLtGetVersion")
+    execute(["ar", "rc", files / "lib/libcudart_static.a"]).succeeded()
+    paths = f'#$ INCLUDES="-I{files}/include"\n#$ LIBRARIES= "-L{files}/lib64/stubs" "-L{files}/lib64"'
+    answers = f"--dryrun) echo '{paths.replace('lib64', 'lib') if folder != '.' else paths}' >&2;;"
+    answers += f"--version) echo 'release {release}, V';; --list-gpu-code) printf 'sm_70\\nsm_80\\nsm_90\\n';;"
+    script(
+        root / "bin/nvcc", f"case $1 in {answers} *) {'true' if compiles else 'echo unsupported GNU >&2; false'};; esac"
+    )
+    return library
+
+
+@pytest.mark.parametrize("source", ["conda", "pip", "NCCL_HOME"])
+def test_the_linker_opens_the_libraries_that_belong_to_the_toolkit(tmp_path, source):
+    """The decoys stand where the system's copies would."""
+    for name, function in (("libnccl.so", "ncclGetVersion"), ("libcublasLt.so", "cublasLtGetVersion")):
+        mock_library(tmp_path / "system" / name, function)
+    root, settings = tmp_path / "nvidia/cu13", []
+    if source == "conda":
+        wanted = [mock_toolkit(root, "targets/x86_64-linux"), mock_nccl(root, "libnccl.so")]
+    else:
+        home = tmp_path / ("nvidia/nccl" if source == "pip" else "elsewhere")
+        wanted = [mock_toolkit(root, name="libcublasLt.so.13"), mock_nccl(home, "libnccl.so.2")]
+        settings = [f"NCCL_HOME={home}"] if source == "NCCL_HOME" else []
+    settings += ["BACKEND=cuda", "GPU_ARCH=90", "MPI=0", f"BUILD={tmp_path}", "CC=cc -Wl,--trace"]
+    env = {"PATH": f"{root}/bin:{os.environ['PATH']}", "LIBRARY_PATH": str(tmp_path / "system"), "CUDA_HOME": ""}
+    opened = make(*settings, tmp_path / "flags", env=env).succeeded().stdout.split()
+    assert {Path(file).resolve() for file in opened if "libnccl" in file or "libcublas" in file} == set(wanted)
+
+
+@pytest.mark.parametrize(
+    ("variable", "arch", "compiles", "nccl"),
+    [
+        ("GPU_ARCH", 70, True, 22803),
+        ("CUDA_HOME", 100, True, 22803),
+        ("NVCCFLAGS", 90, False, 22803),
+        ("NCCL_HOME", 90, True, 21605),
+    ],
+)
+def test_a_toolkit_that_cannot_build_the_kernels(tmp_path, variable, arch, compiles, nccl):
+    mock_toolkit(tmp_path, compiles=compiles)
+    mock_nccl(tmp_path, "libnccl.so", nccl)
+    settings = ("BACKEND=cuda", "MPI=0", f"CUDA_HOME={tmp_path}", f"GPU_ARCH={arch}")
+    assert_stops_before_compiling(tmp_path / "build", variable, *settings)
+
+
+@pytest.mark.parametrize(("release", "warns"), [("12.2", True), ("12.4", False), ("12.10", False)])
+def test_an_old_toolkit_gets_a_warning(tmp_path, release, warns):
+    mock_toolkit(tmp_path, release=release)
+    mock_nccl(tmp_path, "libnccl.so")
+    settings = ("BACKEND=cuda", "GPU_ARCH=90", "MPI=0", f"CUDA_HOME={tmp_path}", f"BUILD={tmp_path}")
+    assert ("12.4 or later" in make(*settings, tmp_path / "flags").succeeded().stderr) == warns
 
 
 @needs_nvcc
