@@ -54,8 +54,8 @@
 #include "lib/run/disk_space.h"
 #include "lib/run/eval_only.h"
 #include "lib/run/freeze.h"
+#include "lib/run/offload.h"
 #include "lib/run/pairs.h"
-#include "lib/run/plan.h"
 #include "lib/run/reference.h"
 #include "lib/run/routers.h"
 #include "lib/run/run.h"
@@ -64,7 +64,7 @@
 #include "lib/run/traffic.h"
 #include "lib/state/activations.h"
 #include "lib/state/load.h"
-#include "lib/state/weights.h"
+#include "lib/state/saved_inputs.h"
 
 // ---------------------------------------------------------------------------------------------------------------------
 // What a model holds
@@ -147,6 +147,7 @@ typedef struct {
     const Objective *objective;
     Weights weights;
     Routers routers;
+    SavedInputs inputs;  // those that wait on the host
     Layer layers[MAX_LAYERS];
     int embedding, final_norm, head;  // in the table of parameters; a tied head is the embedding
     int lowest_trained;               // the layer where the backward pass ends; n_layers if it ends at the head
@@ -249,6 +250,7 @@ static void model_declare(Model *model, Config config, const Options *options) {
         table->parameters[model->embedding].alias = "lm_head.weight";
         table->units[embedding_unit].uses = 2;
     } else {
+        table->units[embedding_unit].is_looked_up = true;
         table_add_unit(table, "the head", 0);
         model->head = table_add_parameter(table, "", "lm_head.weight", STORED_IN_UNIT, vocabulary_shape);
     }
@@ -451,6 +453,7 @@ static void lay_out_layer(Model *model, Layer *layer, const Sizing *sizing, Keep
     // A layer's gradient is written only after its backward pass. Until then, that memory can hold the layer's input.
     floatX **idle = fsdp_idle_gradient(&model->weights.of_model, layer->unit, (size_t)sizing->rows * c->channels);
     if (keep == KEEP_NOTHING) idle = &model->common.d_residual.plain;  // which the forward pass leaves alone
+    if (!idle) idle = saved_inputs_place(&model->inputs, layer->memory.arena, (int)(layer - model->layers));
     const TensorRow residuals[] = {
         {&a->input, c->channels, idle ? 0 : IN_LAYER, 0, 0, KEEP_INPUT},
         {&a->middle, c->channels, keep & KEEP_MIXER ? IN_LAYER : 0, 0, 0, KEEP_MIXER},
@@ -483,6 +486,7 @@ static void lay_out_model(void *context, Arena *arena, const Sizing *sizing) {
     weights_lay_out(&model->weights, arena, sizing->topology, sizing->batch > topology_ranks(&sizing->topology));
     lay_out_common(model, arena, T);
     lay_out_head(model, T);
+    saved_inputs_begin(&model->inputs, model->config.n_layers, sizing->rows, model->config.channels);
     for (int l = 0; l < model->config.n_layers; l++) {
         lay_out_layer(model, &model->layers[l], sizing, layer_keeps(sizing, l));
     }
@@ -506,6 +510,8 @@ static void model_allocate(Model *model, const Plan *plan) {
     model->arena = plan_allocate(plan);
     lay_out_model(model, &model->arena, &plan->sizing);
     weights_start(&model->weights);
+    saved_inputs_start(&model->inputs);
+    offload_start(plan, &model->arena, &model->weights, model->config.experts.chosen);
     routers_start(&model->routers);
     model->host_pack = pack_create(plan->sizing.rows);
     model->host_pack.last_id = model->config.vocabulary - 1;
@@ -998,6 +1004,7 @@ static void layers_forward(Model *model, Pass pass) {
     upload_pack(model);
     Unit embedding = unit_acquire(weights, unit_of(model, model->embedding), false);
     unit_prefetch(weights, model->layers[0].unit);
+    fsdp_await_update(&weights->of_model, model->layers[0].unit);  // the first residual may lie in that gradient
     select_rows(model->layers[0].activations.input.plain, embedding.weights.plain, model->pack.tokens,
                 model->pack.layout.rows, model->config.channels);
     unit_release(weights, &embedding);
@@ -1005,9 +1012,11 @@ static void layers_forward(Model *model, Pass pass) {
     for (int l = 0; l < n_layers; l++) {
         Layer *layer = &model->layers[l];
         Unit unit = unit_acquire(weights, layer->unit, false);
+        saved_input_await(&model->inputs, l);
         Block b = block_of(model, layer, &unit, pass);
         layer_forward(&b, l > 0 ? layer - 1 : NULL, l + 1 < n_layers ? layer[1].unit : unit_of(model, model->head));
         unit_release(weights, &unit);
+        if (pass == PASS_TRAIN) saved_input_send(&model->inputs, l, b.pack->rows);
     }
     if (pass == PASS_TRAIN) routers_end_forward(&model->routers, &model->host_pack);
 }
@@ -1033,7 +1042,11 @@ static void layers_backward(Model *model) {
         Layer *layer = &model->layers[l];
         Unit unit = unit_acquire(&model->weights, layer->unit, true);
         Block b = block_of(model, layer, &unit, PASS_RECOMPUTE);
-        layer_backward(&b, l > model->lowest_trained ? layer[-1].unit : layer->unit);
+        const int next_unit = l > model->lowest_trained ? layer[-1].unit : layer->unit;
+        unit_prefetch_from_host(&model->weights, next_unit);  // the bus is slow, and nothing else is using it
+        saved_input_fetch(&model->inputs, l - 1, b.pack->rows);
+        saved_input_await(&model->inputs, l);
+        layer_backward(&b, next_unit);
         unit_release(&model->weights, &unit);
     }
     if (model->weights.table.parameters[model->embedding].trains) lookup_backward(model);

@@ -35,6 +35,11 @@ INT8_QWEN = replace(FP8_QWEN, ffn=1088, vocabulary=2112)
 EMULATED_ERROR_RATIO = 1.25  # of the GPU's median gradient error to that of the CPU's emulation
 EMULATED_WORST_RATIO = 2.5  # of any one tensor's, to its own in the emulation or to the median, whichever is larger
 LIGHT8 = ("--recompute", "light8")
+OFFLOAD_ALL = ("--offload", "weights,optimizer,inputs")
+LONG_TOKENS = 131072
+# In such a pack, the first product of each block has over 2^31 elements, and the MLP's over 2^32.
+BROAD_QWEN = replace(PRESETS["wide"], layers=3, attention_interval=2, hidden=256, heads=32, key_heads=18)
+NARROW_QWEN = replace(PRESETS["qwen3_5"], layers=2, attention_interval=2, heads=1, kv_heads=1, key_heads=1)
 BALANCING = ("--balance-loss", 0.1)
 TRAINING = ("--steps", 4, "--lr", 1e-3, "--schedule", "constant", "--warmup", 0)
 # Another rank count rounds the bf16 gradients differently, and changes nothing else. On the CPU that moves the loss
@@ -314,6 +319,56 @@ def check_same_bits(part: Part, *mode: object) -> str:
     return f"a second run has the same gradients and weights under --recompute {', '.join(levels)}"
 
 
+def check_offloading(part: Part, *mode: object, ranks: int | None = None) -> str:
+    flags = (*part.prepare_random(*mode, packs=5), *TRAINING, "--batch", 4)
+    offloaded = part.train("offloaded", *flags, *OFFLOAD_ALL, "--save-every", 2, ranks=ranks)
+    require("pinned in" in offloaded.stdout, "nothing was offloaded")
+    require_same_bits(offloaded, part.train("plain", *flags, ranks=ranks))
+    if not ranks:
+        require_same_bits(part.resume(offloaded, 2, *flags, "--offload", "none"), offloaded, first_step=3)
+    return "the same bits with everything on the host"
+
+
+def check_long_pack(part: Part) -> str:
+    """The same examples in one pack and in many. Each row counts in a gradient: if a tenth of them were misplaced,
+    that would be an error of 0.4."""
+    with TRANSFORMERS_LOCK:
+        import check_model
+
+    model, launch = part.make_model(BROAD_QWEN), [part.options.trainer]
+    rows = trainer.random_rows([LONG_TOKENS // 32] * 32, BROAD_QWEN.vocabulary)
+    summaries = []
+    for mode, limit in ((), 0.03), (("--int8",), 0.1):
+        short, long = (
+            check_model.trainer_step(
+                launch,
+                model,
+                rows,
+                part.work / f"{len(mode)}-{tokens}",
+                *mode,
+                "--tokens",
+                tokens,
+                "--recompute",
+                "full",
+                "--offload",
+                "inputs",
+            )
+            for tokens in (LONG_TOKENS // 8, LONG_TOKENS)
+        )
+        errors = check_model.Errors.between(long, short)
+        worst = max(errors.gradients, key=lambda name: errors.gradients[name])
+        summaries.append(
+            f"{'INT8' if mode else 'bf16'}: the loss within {errors.loss:.1e}, {worst} within {errors.gradients[worst]:.1e}"
+        )
+        require(errors.loss <= 1e-3 and errors.gradients[worst] <= limit, summaries[-1])
+    return "\n".join(summaries)
+
+
+def check_long_example(part: Part) -> str:
+    rows = trainer.random_rows([LONG_TOKENS], NARROW_QWEN.vocabulary)
+    return require_transformers_gradients(part, part.make_model(NARROW_QWEN), rows, *OFFLOAD_ALL)
+
+
 def check_resuming(part: Part, *mode: object, ranks: int | None = None) -> str:
     flags = (*part.prepare_random(*mode, packs=5), *TRAINING, "--batch", 2)
     whole = part.train("whole", *flags, "--save-every", 2, ranks=ranks)
@@ -358,6 +413,7 @@ PARTS: dict[str, Callable[[Part], str]] = {
     "nccl-int8-resume": lambda part: check_resuming(part, "--int8", ranks=2),
     "nccl-int8": lambda part: check_8_bit_ranks(part, "--int8", ranks=3),
     "nccl-int8-lora": lambda part: check_8_bit_ranks(part, "--int8", "--lora-rank", 8),
+    "nccl-offload": lambda part: check_offloading(part, "--lora-rank", 8, "--shard-ranks", 2, ranks=2),
     "nccl-fp8": lambda part: check_8_bit_ranks(part, "--fp8"),
     "nccl-fp8-lora": lambda part: check_8_bit_ranks(part, "--fp8", "--lora-rank", 8),
     "nccl-experts": with_experts(check_8_bit_ranks, "--int8", *BALANCING, ranks=3),
@@ -380,6 +436,9 @@ PARTS: dict[str, Callable[[Part], str]] = {
     "bits-fp8": lambda part: check_same_bits(part, "--fp8"),
     "bits-int8": lambda part: check_same_bits(part, "--int8"),
     "bits-int8-lora": lambda part: check_same_bits(part, "--int8", "--lora-rank", 8),
+    "bits-offload": check_offloading,
+    "bits-offload-fp8": lambda part: check_offloading(part, "--fp8"),
+    "bits-offload-int8-lora": lambda part: check_offloading(part, "--int8", "--lora-rank", 8),
     "bits-freeze": check_freezing,
     "bits-resume": check_resuming,
     "model-qwen3_5": partial(check_against_transformers, spec=PRESETS["qwen3_5"]),
@@ -399,6 +458,8 @@ PARTS: dict[str, Callable[[Part], str]] = {
     "model-experts-int8": with_experts(check_8_bit_error, "--int8", INT8_QWEN),
     "model-qwen3": partial(check_against_transformers, spec=PRESETS["qwen3"]),
     "model-qwen2": partial(check_against_transformers, spec=PRESETS["qwen2"]),
+    "model-long-example": check_long_example,
+    "model-long-pack": check_long_pack,
     "model-llama": partial(check_against_transformers, spec=replace(PRESETS["llama"], tied=True)),
 }
 CHECKPOINT_PARTS: dict[str, Callable[[Part], str]] = {
@@ -407,6 +468,7 @@ CHECKPOINT_PARTS: dict[str, Callable[[Part], str]] = {
     "real-light8": lambda part: check_real_gradients(part, *LIGHT8),
 }
 ALL_PARTS = CHECKPOINT_PARTS | PARTS
+RUNS_LAST = "model-long-pack"  # and alone, since it takes half of an 80 GB card
 
 
 def run_part(name: str, options: argparse.Namespace) -> tuple[bool, str]:
@@ -471,11 +533,13 @@ def main() -> int:
     options = parse_options()
     options.logs.mkdir(parents=True, exist_ok=True)
     results = []
-    with ThreadPoolExecutor(options.jobs) as pool:
-        for future in as_completed([pool.submit(run_part, name, options) for name in options.parts]):
-            passed, report = future.result()
-            results.append(passed)
-            print(report, flush=True)
+    for is_last in False, True:
+        names = [name for name in options.parts if (name == RUNS_LAST) == is_last]
+        with ThreadPoolExecutor(options.jobs) as pool:
+            for future in as_completed([pool.submit(run_part, name, options) for name in names]):
+                passed, report = future.result()
+                results.append(passed)
+                print(report, flush=True)
     print(f"Logs are in {options.logs}\n{results.count(True)} passed, {results.count(False)} failed")
     return 0 if all(results) else 1
 

@@ -12,6 +12,7 @@
 #include "lib/ranks/transport.h"
 #include "lib/run/checkpoint_folder.h"
 #include "lib/run/config_file.h"
+#include "lib/run/offload.h"
 
 #define MAX_TOKENS (1 << 20)
 #define MAX_RANKS 4096
@@ -42,6 +43,7 @@ static const Options defaults = {
     .sample_tokens = 64,
     .keep_checkpoints = 2,
     .save_minutes = 30,
+    .offload = "auto",
     .collective_timeout = 900,
 };
 
@@ -108,6 +110,8 @@ static void declare_flags(Options *o) {
         flag_choice("recompute", "auto|none|light|light8|mlp|full", &o->recompute, "what the backward pass computes again"),
         flag_default_as(flag_int("shard-ranks", &o->shard_ranks, 1, MAX_RANKS, "ranks that split one copy of the state"), "a node's, if it fits"),
         flag_default_as(flag_double("gpu-gib", &o->gpu_gib, 3, 1 << 20, "plan for a GPU of this size"), "the one found"),
+        flag_list("offload", "WHAT", &o->offload, "to the host's memory: auto, none, or a list out of weights,optimizer,inputs"),
+        flag_default_as(flag_double("host-gib", &o->host_gib, 1e-3, 1 << 20, "plan for a node with this much host memory free"), "what is found"),
         flag_switch("share-gpu", &o->share_gpu, "let several ranks use one GPU, for tests"),
 
         flag_section("Looking inside"),
@@ -198,6 +202,7 @@ static void check_emulation(const Options *o) {
 
 static void check_combination(const Options *o) {
     if (o->eval_only) check_eval_only(o);
+    offload_parse(o->offload);
     if (o->freeze && o->lora_from)
         fail_input("--freeze: the adapter of --lora-from decides what trains. Leave it out.");
     const char *modes[] = {"plan", "bench", "show-pack", "export-from", "self-check"}, *mode = NULL;

@@ -44,7 +44,8 @@ typedef struct {
 
     int recompute, shard_ranks;  // shard_ranks 0: the planner chooses
     bool share_gpu;
-    double gpu_gib;
+    double gpu_gib, host_gib;
+    const char *offload;  // see offload_parse()
 
     const char *dump_grads, *export_from;
     int show_pack, world, bench_length;  // world 0: the ranks that were started

@@ -1,17 +1,21 @@
 #include "lib/run/plan.h"
 
+#include <limits.h>
 #include <math.h>
 #include <stdlib.h>
 
 #include "lib/base/version.h"
 #include "lib/ranks/placement.h"
 #include "lib/ranks/ranks.h"
+#include "lib/run/offload.h"
 #include "lib/run/topology.h"
 
 #define GIB 0x1p30
 #define RESERVED_GIB 3  // for the CUDA context, the kernels' code and NCCL
 #define HOST_SHARE 0.8  // of the host's memory, for the CPU back end
 #define LATE_GIB 0.75   // of that, for what comes after NCCL: kernels are loaded at their first launch
+#define PROCESS_GIB 1   // of the host's memory, that a rank needs besides what it offloads
+#define RANKS_IN_LARGE_NODE 8
 #define MOST_RANKS_TO_SUGGEST 1024
 
 Device device_start(const Options *options) {
@@ -53,13 +57,26 @@ typedef struct {
     Rehearsal rehearsal;
     size_t floatx_bytes, budget;
     size_t least_collective_bytes;  // that have been allocated already
+    Host host;
+    int offload;  // see offload_parse()
 } Planner;
 
+static size_t device_bytes(const Planner *planner, const Plan *plan) {
+    const size_t travels = arena_collective_bytes(&plan->counted);
+    return arena_bytes(&plan->counted) - travels + MAX(travels, planner->least_collective_bytes);
+}
+
+static bool fits_device(const Planner *planner, const Plan *plan) {
+    const size_t taken = planner->least_collective_bytes;
+    return device_bytes(planner, plan) <= planner->budget &&
+           (!taken || arena_collective_bytes(&plan->counted) <= taken);
+}
+
 static Plan rehearse(const Planner *planner, Sizing sizing) {
-    Plan plan = {sizing, arena_for_counting(planner->floatx_bytes), .budget = planner->budget};
+    Plan plan = {sizing, arena_for_counting(planner->floatx_bytes), .budget = planner->budget, .host = planner->host};
+    for (int kind = 0; kind < N_OFFLOADS; kind++) plan.counted.host[kind].quota = sizing.offloads[kind];
     planner->rehearsal.lay_out(planner->rehearsal.model, &plan.counted, &sizing);
-    const size_t travels = arena_collective_bytes(&plan.counted);
-    plan.fits = arena_bytes(&plan.counted) - travels + MAX(travels, planner->least_collective_bytes) <= planner->budget;
+    plan.fits = fits_device(planner, &plan) && plan_node_host_gib(&plan) * GIB <= plan.host.bytes;
     return plan;
 }
 
@@ -69,25 +86,38 @@ static const Level NONE = {"none", KEEP_INPUT | KEEP_MIXER | KEEP_GATE_UP | KEEP
 static const Level LIGHT8 = {"light8", KEEP_INPUT | KEEP_MIXER | KEEP_GATE_UP | ROUND_GATE_UP};
 static const Level MIXER8 = {"mixer8", KEEP_INPUT | KEEP_GATE_UP | ROUND_GATE_UP};
 
+static const Level *const EXACT_LEVELS[MAX_LEVELS] = {&FULL, &MLP, &LIGHT, &NONE};
+
 // In the order of the time that a byte saves. In 8 bits, gate and up save more than the mixer does. Rounding them adds
 // less error than bf16's own operands have, but far more than fp32's, so an fp32 build is never given that unasked.
 static void choose_levels(Sizing *sizing, const Planner *planner, const Options *options) {
     const Level *asked[] = {NULL, &NONE, &LIGHT, &LIGHT8, &MLP, &FULL};
-    const Level *exact[MAX_LEVELS] = {&FULL, &MLP, &LIGHT, &NONE},
-                *in_8_bits[MAX_LEVELS] = {&FULL, &MIXER8, &LIGHT, &NONE};
+    const Level *in_8_bits[MAX_LEVELS] = {&FULL, &MIXER8, &LIGHT, &NONE};
     const Level *in_bf16[MAX_LEVELS] = {&FULL, &MIXER8, &LIGHT8, &LIGHT, &NONE},
                 *one[MAX_LEVELS] = {asked[options->recompute]};
-    const Level **levels = one[0]                                     ? one
-                           : options_format(options) != FORMAT_FLOATX ? in_8_bits
-                           : planner->floatx_bytes == sizeof(bf16)    ? in_bf16
-                                                                      : exact;
+    const Level *const *levels = one[0]                                     ? one
+                                 : options_format(options) != FORMAT_FLOATX ? in_8_bits
+                                 : planner->floatx_bytes == sizeof(bf16)    ? in_bf16
+                                                                            : EXACT_LEVELS;
     memcpy(sizing->levels, levels, sizeof sizing->levels);
+}
+
+static int layers_that_round(const Sizing *sizing) {
+    int count = 0;
+    for (int l = 0; l < sizing->n_layers; l++)
+        count += (layer_keeps(sizing, sizing->first_layer + l) & ROUND_GATE_UP) != 0;
+    return count;
+}
+
+static Sizing offloading(Sizing sizing, int kinds) {
+    for (int kind = 0; kind < N_OFFLOADS; kind++) sizing.offloads[kind] = kinds >> kind & 1 ? INT_MAX : 0;
+    return sizing;
 }
 
 static Sizing keeping_least(Sizing sizing) {
     memset(sizing.levels, 0, sizeof sizing.levels);
     sizing.levels[0] = &FULL, sizing.climbed = 0, sizing.keeps_casts = false;
-    return sizing;
+    return offloading(sizing, 0);
 }
 
 // All layers reach a level before any takes the next.
@@ -106,31 +136,120 @@ static Plan keep_what_fits(const Planner *planner, Sizing sizing) {
     return plan;
 }
 
-// What to change, least first. To be freed.
-static char *advice(const Planner *planner, const Plan *plan, const Options *options) {
-    Sizing least = keeping_least(plan->sizing);
-    if (rehearse(planner, least).fits) return format_text("It fits with --recompute auto.");
-    int ranks = topology_ranks(&least.topology);
-    least.topology = topology_of(ranks, ranks, options);
-    if (rehearse(planner, least).fits) return format_text("It fits with --shard-ranks %d.", ranks);
-    const char *also = options->recompute == RECOMPUTE_AUTO ? "" : " and --recompute auto";
-
-    Sizing smaller = least;
-    for (smaller.rows -= ROW_MULTIPLE; smaller.rows >= MAX(ROW_MULTIPLE, least.rows / 8);
-         smaller.rows -= ROW_MULTIPLE) {
-        smaller.tiles = (int)CEIL_DIV((long)least.tiles * smaller.rows, least.rows) + 2;
-        if (rehearse(planner, smaller).fits) {
-            return format_text(
-                "It fits with --tokens %d%s, if no example is longer (scripts/tokenize.sh --max-tokens).", smaller.rows,
-                also);
+// Adds whole kinds, cheapest first, until the device has room. Then it takes back as many pieces as that room allows,
+// dearest first.
+static Plan offload_least(const Planner *planner, Plan plan) {
+    for (int kind = 0; kind < N_OFFLOADS && !fits_device(planner, &plan); kind++) {
+        Sizing sizing = plan.sizing;
+        sizing.offloads[kind] = INT_MAX;
+        const Plan more = rehearse(planner, sizing);
+        if (device_bytes(planner, &more) < device_bytes(planner, &plan)) plan = more;
+    }
+    for (int kind = N_OFFLOADS - 1; kind >= 0 && fits_device(planner, &plan); kind--) {
+        for (int too_few = -1; too_few + 1 < plan.counted.host[kind].taken;) {
+            Sizing sizing = plan.sizing;
+            sizing.offloads[kind] = (too_few + plan.counted.host[kind].taken) / 2;
+            const Plan fewer = rehearse(planner, sizing);
+            if (fits_device(planner, &fewer)) {
+                plan = fewer;
+            } else {
+                too_few = sizing.offloads[kind];
+            }
         }
     }
-    for (int more = ranks + 1; more <= MOST_RANKS_TO_SUGGEST; more++) {
-        least.topology = topology_of(more, more, options);
-        if (rehearse(planner, least).fits) return format_text("It fits on %d ranks%s.", more, also);
-    }
-    return format_text("More ranks would not help: it needs a larger GPU or a smaller model.");
+    return plan;
 }
+
+// `plan` is the best that offloads nothing. Offloading must not change a run's bits, so the memory that it frees never
+// decides which layers round gate and up: either those of `plan` do, or none.
+static Plan offload_as_asked(const Planner *planner, Plan plan) {
+    if (planner->offload == 0 || (planner->offload == OFFLOAD_AUTO && plan.fits)) return plan;
+    Sizing sizing = plan.sizing;
+    if (sizing.levels[2] == &LIGHT8) {
+        if (plan.fits && layers_that_round(&sizing) > 0) return rehearse(planner, offloading(sizing, planner->offload));
+        memcpy(sizing.levels, EXACT_LEVELS, sizeof sizing.levels);
+    }
+    sizing.climbed = 0, sizing.keeps_casts = false;
+    plan = planner->offload == OFFLOAD_AUTO ? offload_least(planner, rehearse(planner, sizing))
+                                            : rehearse(planner, offloading(sizing, planner->offload));
+    return plan.fits ? keep_what_fits(planner, plan.sizing) : plan;
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// Advice
+
+static bool would_fit(const Planner *planner, Sizing sizing) {
+    return offload_as_asked(planner, keep_what_fits(planner, offloading(sizing, 0))).fits;
+}
+
+// Down to an eighth of the present size; 0 if none does.
+static int largest_pack_that_fits(const Planner *planner, Sizing least) {
+    const int smallest = CEIL_DIV(least.rows / 8, ROW_MULTIPLE);
+    int fits = smallest - 1, too_large = least.rows / ROW_MULTIPLE;
+    while (fits + 1 < too_large) {
+        Sizing smaller = least;
+        const int middle = (fits + too_large) / 2;
+        smaller.rows = middle * ROW_MULTIPLE;
+        smaller.tiles = (int)CEIL_DIV((long)least.tiles * smaller.rows, least.rows) + 2;
+        *(would_fit(planner, smaller) ? &fits : &too_large) = middle;
+    }
+    return fits < smallest ? 0 : fits * ROW_MULTIPLE;
+}
+
+// The new ranks fill a node, and share its host. Past a few nodes, only whole ones are tried. 0 if no count fits.
+static int fewest_ranks_that_fit(Planner planner, Sizing least, const Options *options) {
+    const int node = MAX(planner.host.ranks, RANKS_IN_LARGE_NODE);
+    for (int more = topology_ranks(&least.topology) + 1; more <= MOST_RANKS_TO_SUGGEST; more++) {
+        if (more > 4 * node && more % node != 0) continue;
+        least.topology = topology_of(more, more, options);
+        planner.host.ranks = MIN(more, node);
+        if (would_fit(&planner, least)) return more;
+    }
+    return 0;
+}
+
+// What to change, least first. To be freed.
+static char *advice(const Planner *planner, const Plan *plan, const Options *options) {
+    Planner unasked = *planner;
+    unasked.offload = OFFLOAD_AUTO;
+    const bool auto_fits = offload_parse(options->offload) != OFFLOAD_AUTO && would_fit(&unasked, plan->sizing);
+    if (auto_fits && planner->offload != 0) return format_text("It fits with --offload auto.");
+    const char *or_offload = auto_fits ? " It also fits with --offload auto." : "";
+
+    Sizing least = keeping_least(plan->sizing);
+    if (would_fit(planner, least)) return format_text("It fits with --recompute auto.%s", or_offload);
+    const int ranks = topology_ranks(&least.topology);
+    least.topology = topology_of(ranks, ranks, options);
+    if (would_fit(planner, least)) return format_text("It fits with --shard-ranks %d.%s", ranks, or_offload);
+    const char *also = options->recompute == RECOMPUTE_AUTO ? "" : " and --recompute auto";
+    const int rows = largest_pack_that_fits(planner, least);
+    if (rows > 0) {
+        return format_text("It fits with --tokens %d%s, if no example is longer (scripts/tokenize.sh --max-tokens).%s",
+                           rows, also, or_offload);
+    }
+    const int more = fewest_ranks_that_fit(*planner, least, options);
+    if (more > 0) return format_text("It fits on %d ranks%s.%s", more, also, or_offload);
+    if (auto_fits) return format_text("It fits with --offload auto.");
+    return format_text("More ranks would not help: it needs a larger GPU%s or a smaller model.",
+                       fits_device(planner, plan) ? ", a larger host" : "");
+}
+
+// What a plan that does not fit lacks. To be freed.
+static char *shortage(const Planner *planner, const Plan *plan, const Options *options) {
+    if (!fits_device(planner, plan)) {
+        return format_text("this run needs %.2f GiB of memory a rank%s, and has %.2f.", plan_peak_gib(plan),
+                           arena_host_bytes(&plan->counted) > 0 ? " besides what it offloads" : "",
+                           (double)plan->budget / GIB);
+    }
+    const bool could_halve = plan->counted.host[OFFLOAD_WEIGHTS].taken > 0 && options_format(options) == FORMAT_FLOATX;
+    return format_text("this run needs %.2f GiB of the host's memory a node, to offload what %s, and has %.2f.%s",
+                       plan_node_host_gib(plan),
+                       planner->offload == OFFLOAD_AUTO ? "the GPU cannot hold" : "--offload names",
+                       plan->host.bytes / GIB, could_halve ? " With --int8, frozen layers take half as much." : "");
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
+// The plan
 
 // NCCL's buffers grow with the ranks, the links and its settings. Where they have outgrown their part of RESERVED_GIB,
 // the layers keep less. The collectives' own memory is there already, and a smaller plan gives none of it back.
@@ -143,9 +262,8 @@ static Plan fit_beside_collectives(Planner *planner, const Plan *plan, const Dev
     planner->budget = (size_t)(fmax(floor(left / GIB * 4) / 4, 0) * GIB);  // coarse, so that like nodes get like plans
     planner->least_collective_bytes = taken;
     say("memory: the collectives have left %.2f GiB a rank, and the plan needed %.2f", left / GIB, plan_peak_gib(plan));
-    Plan smaller = keep_what_fits(planner, plan->sizing);
+    Plan smaller = offload_as_asked(planner, keep_what_fits(planner, offloading(plan->sizing, 0)));
     smaller.collective_memory = plan->collective_memory;
-    if (arena_collective_bytes(&smaller.counted) > taken) fail_run("a smaller plan has larger slots. This is a bug.");
     return smaller;
 }
 
@@ -153,7 +271,11 @@ Plan plan_memory(const Options *options, const Device *device, Sizing needs, Reh
     if (options->int8 && needs.rows > INT8_LONGEST_SUM) {
         fail_input("--int8 takes packs of up to %d tokens, whose sums fit 32 bits. Lower --tokens.", INT8_LONGEST_SUM);
     }
-    Planner planner = {rehearsal, device->is_gpu ? sizeof(bf16) : sizeof(floatX), memory_budget(options, device), 0};
+    Planner planner = {rehearsal, device->is_gpu ? sizeof(bf16) : sizeof(floatX),
+                       .budget = memory_budget(options, device)};
+    planner.host = offload_host(options), planner.offload = offload_parse(options->offload);
+    // The CPU's memory is the host's already, unless --gpu-gib has it play a GPU.
+    if (planner.offload == OFFLOAD_AUTO && !device->is_gpu && options->gpu_gib <= 0) planner.offload = 0;
     int ranks = options->world ? options->world : rank_count();
     int group = options->shard_ranks ? options->shard_ranks : topology_node_ranks(options);
     bool is_frozen = options->lora.rank || options->eval_only;  // such weights need not travel at all
@@ -166,6 +288,7 @@ Plan plan_memory(const Options *options, const Device *device, Sizing needs, Reh
         needs.topology = topology_of(ranks, shard_ranks, options);
         plan = keep_what_fits(&planner, needs);
     }
+    plan = offload_as_asked(&planner, plan);
     if (plan.fits && !options->plan) {
         plan.collective_memory =
             topology_join(&plan.sizing.topology, arena_collective_bytes(&plan.counted), is_frozen, options);
@@ -174,17 +297,15 @@ Plan plan_memory(const Options *options, const Device *device, Sizing needs, Reh
     plan.rounds_unasked = options->recompute == RECOMPUTE_AUTO && options_format(options) == FORMAT_FLOATX;
     if (plan.fits) return plan;
 
-    char *change = advice(&planner, &plan, options);
-    char *message = format_text("this run needs %.2f GiB of memory a rank, and has %.2f. %s", plan_peak_gib(&plan),
-                                (double)plan.budget / GIB, change);
-    if (!options->plan) fail_input("%s", message);
-    say("%s", message);
-    free(change), free(message);
+    char *lack = shortage(&planner, &plan, options), *change = advice(&planner, &plan, options);
+    if (!options->plan) fail_input("%s %s", lack, change);
+    say("%s %s", lack, change);
+    free(lack), free(change);
     return plan;
 }
 
 Plan plan_for_one_rank(const Plan *plan, Rehearsal rehearsal) {
-    Planner planner = {rehearsal, sizeof(floatX), plan->budget, 0};
+    Planner planner = {rehearsal, sizeof(floatX), .budget = plan->budget};
     Sizing sizing = plan->sizing;
     sizing.topology = (Topology){.shard_ranks = 1, .replicas = 1};
     return keep_what_fits(&planner, keeping_least(sizing));
@@ -193,6 +314,11 @@ Plan plan_for_one_rank(const Plan *plan, Rehearsal rehearsal) {
 Arena plan_allocate(const Plan *plan) { return arena_allocate(&plan->counted, plan->collective_memory); }
 
 double plan_peak_gib(const Plan *plan) { return (double)arena_bytes(&plan->counted) / GIB; }
+
+double plan_node_host_gib(const Plan *plan) {
+    const size_t bytes = arena_host_bytes(&plan->counted);
+    return bytes > 0 ? plan->host.ranks * ((double)bytes / GIB + PROCESS_GIB) : 0;
+}
 
 // To be freed.
 static char *describe_backward(const Sizing *sizing) {
@@ -212,9 +338,7 @@ void plan_print(const Plan *plan, bool with_parts) {
     say("memory: %.2f of %.2f GiB a rank | state split over %d of %d ranks | %s", plan_peak_gib(plan),
         (double)plan->budget / GIB, topology->shard_ranks, topology_ranks(topology), backward);
     free(backward);
-    int rounding = 0;
-    for (int l = 0; l < plan->sizing.n_layers; l++)
-        rounding += (layer_keeps(&plan->sizing, plan->sizing.first_layer + l) & ROUND_GATE_UP) != 0;
+    const int rounding = layers_that_round(&plan->sizing);
     if (plan->rounds_unasked && rounding > 0) {
         say("memory: %d layers keep gate and up in 8 bits, which is faster than computing them again. "
             "--recompute mlp or full keeps them exact.",
@@ -232,11 +356,13 @@ void plan_print(const Plan *plan, bool with_parts) {
         size_t bytes = plan->counted.size[part];
         say("  %-27s %8.2f GiB %18s bytes", parts[part], (double)bytes / GIB, with_commas(bytes).text);
     }
+    offload_print(plan, with_parts);
 }
 
 void plan_print_json(const Plan *plan, uint64_t disk_bytes, int packs, double fill, char *traffic) {
     char *packing = format_text(", \"packs\": %d, \"fill\": %.6f", packs, fill);
-    say("{\"peak_gib\": %.4f, \"fits\": %s, \"disk_bytes\": %llu%s%s}", plan_peak_gib(plan),
-        plan->fits ? "true" : "false", (unsigned long long)disk_bytes, packs ? packing : "", traffic);
+    say("{\"peak_gib\": %.4f, \"fits\": %s, \"disk_bytes\": %llu, \"host_gib\": %.4f, \"node_host_gib\": %.4f%s%s}",
+        plan_peak_gib(plan), plan->fits ? "true" : "false", (unsigned long long)disk_bytes,
+        (double)arena_host_bytes(&plan->counted) / GIB, plan_node_host_gib(plan), packs ? packing : "", traffic);
     free(packing), free(traffic);
 }

@@ -1,4 +1,5 @@
-// The memory plan: how much each layer keeps for the backward pass, and how many ranks split the state.
+// The memory plan: how much each layer keeps for the backward pass, how many ranks split the state, and what
+// is offloaded to the host.
 //
 // It rehearses the real layout with a counting arena, so it needs no device and no weights, and is exact.
 #pragma once
@@ -23,6 +24,7 @@ typedef struct {
     const Level *levels[MAX_LEVELS];  // that a layer may take, smallest first; then NULL
     int climbed;                      // the sum of the layers' places in that list
     bool keeps_casts;                 // of the weights to 8 bits, from the forward pass to the step's end
+    int offloads[N_OFFLOADS];         // the most pieces of each kind that go to the host
 } Sizing;
 
 static inline Keep layer_keeps(const Sizing *sizing, int layer) {
@@ -36,10 +38,16 @@ typedef struct {
 } Rehearsal;
 
 typedef struct {
+    double bytes;  // that are available
+    int ranks;     // which share them
+} Host;
+
+typedef struct {
     Sizing sizing;
     Arena counted;
     size_t budget;
     void *collective_memory;  // the arena's first parts, if the ranks have been joined
+    Host host;
     bool fits;
     bool rounds_unasked;  // if any layer rounds gate and up, that is the planner's choice
 } Plan;
@@ -60,5 +68,6 @@ void plan_print(const Plan *plan, bool with_parts);
 // No packs: there is no data. Takes the text of traffic_print(), and frees it.
 void plan_print_json(const Plan *plan, uint64_t disk_bytes, int packs, double fill, char *traffic);
 double plan_peak_gib(const Plan *plan);
+double plan_node_host_gib(const Plan *plan);  // what a node's ranks offload, with room for the processes themselves
 
 END_C_LINKAGE

@@ -21,6 +21,7 @@ def plan(cpu, tmp_path_factory):
 
     def run(*flags, world=8, gib=80, program=cpu.program):
         command = [program, "--plan", "--model", model, "--world", world, "--gpu-gib", gib, *flags]
+        command += ["--offload", "none"]  # test_offload.py has the rest
         return execute(command, cwd=model).succeeded()
 
     return run

@@ -7,7 +7,7 @@ from helpers import FOR_INT8, Trainer, copy_project, make
 from trainer import ROOT
 
 SOURCE = (ROOT / "lib/state/fsdp.c").read_text().splitlines(keepends=True)
-WAITS = [i for i, line in enumerate(SOURCE) if re.match(r"\s+(stream_wait|compute_waits_for)\(.*\);", line)]
+WAITS = [i for i, line in enumerate(SOURCE) if re.match(r"\s+(stream_wait|compute_waits_as)\(.*\);", line)]
 
 
 @pytest.fixture(scope="module")
@@ -21,8 +21,10 @@ def train_with(cpu, tiny_model, tmp_path_factory):
         changed = Trainer(tree / "build/train_qwen", tiny_model(layers=4), tmp_path_factory)
         # Frozen parts have slots of their own, and the lowest layer trains its norms alone.
         frozen = ["--freeze", "*.embed_tokens.*,*.layers.0.*_proj*,*.mlp.*"]
-        for flags, model in ([], None), (frozen, None), (["--int8"], tiny_model(FOR_INT8)):
-            if (run := changed.run("--steps", 2, "--batch", 4, *flags, model=model, ranks=2)).status:
+        offloaded = ["--offload", "optimizer,inputs", "--fp8"]
+        cases = (offloaded, None, None), ([], None, 2), (frozen, None, 2), (["--int8"], tiny_model(FOR_INT8), 2)
+        for flags, model, ranks in cases:
+            if (run := changed.run("--steps", 2, "--batch", 4, *flags, model=model, ranks=ranks)).status:
                 break
         return run
 
@@ -37,7 +39,7 @@ def test_no_wait_escapes_this_test():
     files = [*ROOT.glob("lib/**/*.[ch]"), ROOT / "train_qwen.cu"]
     assert [file.name for file in files if "stream_wait(" in file.read_text()] == ["fsdp.c"]
     assert [
-        i for i, line in enumerate(SOURCE) if re.search(r"\s\s(.*\W)?(stream_wait|compute_waits_for)\(", line)
+        i for i, line in enumerate(SOURCE) if re.search(r"\s\s(.*\W)?(stream_wait|compute_waits_as)\(", line)
     ] == WAITS
 
 
