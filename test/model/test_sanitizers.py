@@ -1,9 +1,12 @@
 """The whole trainer under ASan and UBSan. It frees nothing at its end, so leaks are not counted."""
 
+from dataclasses import replace
+
 import pytest
 from helpers import FOR_INT8, ROWS
 
 NO_LEAK_CHECK = {"ASAN_OPTIONS": "detect_leaks=0"}
+MIXTURE = replace(FOR_INT8, experts=5, expert_ffn=64, shared_ffn=64)
 
 
 @pytest.mark.parametrize(
@@ -14,6 +17,7 @@ NO_LEAK_CHECK = {"ASAN_OPTIONS": "detect_leaks=0"}
         (["--freeze", "*.embed_tokens.*,*.layers.0.*", "--freeze", "*.k_proj.*", "--keep-best"], {}, 2),
         (["--recompute", "light8"], {}, None),
         (["--int8", "--freeze", "*.mlp.*"], {"spec": FOR_INT8, "tied": True}, 3),
+        (["--int8", "--lora-rank", 3, "--balance-loss", 1], {"spec": MIXTURE, "split_experts": True}, 2),
     ],
 )
 def test_a_run_is_clean(cpu_build, tiny_model, tmp_path, flags, changes, ranks):
