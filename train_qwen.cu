@@ -1362,7 +1362,8 @@ static StepReport bench_step(Model *model, const Options *options, RunData *data
 }
 
 static void bench(Model *model, Options *options, const Device *device, RunData *data) {
-    const int warmup = 2, timed = options->steps > 0 ? options->steps : 5;
+    const bool once = options->bench_once;
+    const int warmup = once ? 0 : 2, timed = once ? 1 : options->steps > 0 ? options->steps : 5;
     open_adapter(model, options);
     run_data_make_up(data, options, model->config.vocabulary, warmup + timed + 1);
     Plan plan = plan_model(model, options, device, data);
@@ -1372,6 +1373,7 @@ static void bench(Model *model, Options *options, const Device *device, RunData 
 
     BenchResult result = bench_begin(timed);
     result.reference_rate = reference_rate;
+    if (once) profile_start();
     for (int step = warmup; step < warmup + timed; step++) {
         const StepReport report = bench_step(model, options, data, step, &result.tokens);
         result.flops += report.flops, result.load = report.load;
@@ -1379,12 +1381,9 @@ static void bench(Model *model, Options *options, const Device *device, RunData 
     bench_end(&result);
 
     static Profile profile;
-    if (bench_profiles(options)) {
-        profile_start();
-        bench_step(model, options, data, warmup + timed, NULL);
-        profile = profile_stop();
-    }
-    if (options->profile) profile_print(profile, device, &model->arena);
+    if (bench_profiles(options) && !once) profile_start(), bench_step(model, options, data, warmup + timed, NULL);
+    if (bench_profiles(options)) profile = profile_stop();
+    if (options->profile || once) profile_print(profile, device, &model->arena);
     bench_print(&result, bench_profiles(options) ? &profile : NULL, &plan, device);
 }
 

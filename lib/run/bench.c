@@ -19,7 +19,8 @@ void bench_end(BenchResult *result) {
 }
 
 bool bench_profiles(const Options *options) {
-    return options->profile || options->link_gbs > 0 || options->network_gbs > 0 || rank_count() > 1;
+    return options->profile || options->bench_once || options->link_gbs > 0 || options->network_gbs > 0 ||
+           rank_count() > 1;
 }
 
 static void print_emulation(const Topology *topology) {

@@ -127,6 +127,7 @@ static void declare_flags(Options *o) {
         flag_switch("bench", &o->bench, "time steps on random weights"),
         flag_default_as(flag_int("world", &o->world, 1, MAX_RANKS, "with --plan or --bench: be one rank of N"), "those started"),
         flag_default_as(flag_int("bench-length", &o->bench_length, 2, MAX_TOKENS, "tokens in every made-up example"), "as in ultrachat"),
+        flag_switch("bench-once", &o->bench_once, "with --bench: time and profile one step, with no warm-up; for very long packs"),
         flag_switch("bench-skewed", &o->bench_skewed, "with --bench: a tenth of the experts get half of the tokens"),
         flag_default_as(flag_int("node-ranks", &o->node_ranks, 1, MAX_RANKS, "with --world: the ranks of one node"), "8, if that divides N"),
         flag_default_as(flag_double("link-gbs", &o->link_gbs, 1e-6, INFINITY, "with --world: GB/s into a GPU from its own node"), "no limit"),
@@ -222,6 +223,8 @@ static void check_combination(const Options *o) {
     if (o->bench_length > o->tokens) fail_input("--bench-length %d needs --tokens of that or more.", o->bench_length);
     check_emulation(o);
     if (o->int8 && o->fp8) fail_input("--int8 and --fp8 exclude each other. Give one of them.");
+    if (o->bench_once && (!o->bench || o->steps >= 0))
+        fail_input("--bench-once goes with --bench, and takes no --steps.");
     if (o->bench && o->steps == 0) fail_input("--bench needs --steps of 1 or more.");
     const char *of_lora[] = {"lora-alpha", "lora-modules", "no-merge"};
     for (int i = 0; i < COUNT_OF(of_lora); i++) {

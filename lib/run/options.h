@@ -49,7 +49,7 @@ typedef struct {
 
     const char *dump_grads, *export_from;
     int show_pack, world, bench_length;  // world 0: the ranks that were started
-    bool eval_only, plan, print_config, bench, bench_skewed, profile, self_check, check_model, version;
+    bool eval_only, plan, print_config, bench, bench_skewed, bench_once, profile, self_check, check_model, version;
     double link_gbs, network_gbs;
     int node_ranks, link_sms;
 

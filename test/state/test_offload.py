@@ -133,6 +133,16 @@ def test_more_than_this_host_has_is_refused_whatever_is_claimed(cpu, tmp_path):
     assert_one_message(finished, 2, "of the host's memory")
 
 
+def test_one_step_is_both_timed_and_profiled(cpu, tiny_model):
+    bench = [cpu.program, "--bench", "--bench-once", "--model", tiny_model(DEEP), "--tokens", 128, *ALL]
+    finished = execute(bench).succeeded()
+    assert "mean of 1 steps" in finished.stdout
+    copies = re.search(r"on the inputs' stream:\n +pinned_copy +\S+ +\S+ +(\d+)", finished.stdout)
+    assert int(copies[1]) == 2 * (DEEP.layers - 2)
+    assert f"step's {finished.summary['launches_per_step']:,} launches" in finished.stdout
+    assert_one_message(execute([*bench, "--steps", 2]), 2, "takes no --steps")
+
+
 class TestThe27B:
     LONG = ("--world", 8, "--tokens", 131072, "--bench-length", 131072)
     ADAPTERS = ("--lora-rank", 16, "--tokens", 16384)
