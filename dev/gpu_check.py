@@ -7,6 +7,7 @@ The parts run side by side, so the timings in their logs mean nothing: run kerne
 import argparse
 import contextlib
 import importlib.util
+import math
 import os
 import shutil
 import statistics
@@ -47,6 +48,7 @@ TRAINING = ("--steps", 4, "--lr", 1e-3, "--schedule", "constant", "--warmup", 0)
 LOSS_LIMIT = 1e-2
 GRADIENT_NORM_LIMIT = 1e-2  # relative
 MIN_LOSS_FALL = 0.05
+PAIRS_GRADIENT_LIMIT = 0.15  # relative, for each matrix
 REAL_JOB = ("--max-tokens", 512, "--overflow", "cut", "--val-share", 0.15, "--tokens", 2048, "--lr", 5e-5, "--ranks", 1)
 
 TRANSFORMERS_LOCK = threading.Lock()  # it loads modules and models through global state
@@ -388,6 +390,29 @@ def check_ranks(part: Part, ranks: int, shard_ranks: int) -> str:
     return require_following(shared, part.train("alone", *flags))
 
 
+def check_pairs(part: Part, *mode: object, ranks: int | None = None) -> str:
+    """The resumed run has no stored reference, so it loads the starting model and evaluates that again."""
+    from safetensors.numpy import load_file
+
+    part.make_model(SMALL_INT8_QWEN)
+    lengths = [(1, 1, 2), (20, 43, 45), (9, 120, 30), (30, 3, 70)] * 2
+    write_shards(part.work / "data", "train", trainer.random_pairs(lengths, SMALL_QWEN.vocabulary))
+    flags = ("--tokens", 384, *TRAINING, "--batch", 2)
+    whole = part.train("whole", *flags, *mode, "--save-every", 2, "--dump-grads", "whole.dump", ranks=ranks)
+    losses = whole.series("loss")
+    require(abs(losses[0] - math.log(2)) < 1e-8, f"the first loss is {losses[0]}, and not ln 2")
+    require(losses[-1] < losses[0] - MIN_LOSS_FALL, f"the loss hardly falls: {losses}")
+    require_same_bits(part.resume(whole, 2, *flags, *mode, ranks=ranks), whole, first_step=3)
+    part.train("plain", *flags, "--steps", 1, "--dump-grads", "plain.dump")
+    found, plain = (load_file(part.work / f"{name}.dump") for name in ("whole", "plain"))
+    matrices = [name for name in plain if name.endswith(("proj.weight", "lm_head.weight"))]
+    worst = max(float(((found[name] - plain[name]) ** 2).sum() / (plain[name] ** 2).sum()) ** 0.5 for name in matrices)
+    require(worst < PAIRS_GRADIENT_LIMIT, f"a gradient is {worst:.3f} from that of one rank in bf16")
+    return (
+        f"loss ln 2 to {losses[-1]:.3f}, gradients within {worst:.3f} of one rank's in bf16, resumed with the same bits"
+    )
+
+
 def check_self_check(part: Part) -> str:
     return last_line(part.run(part.options.trainer, "--self-check", ranks=2))
 
@@ -411,6 +436,7 @@ PARTS: dict[str, Callable[[Part], str]] = {
     "nccl-2x2": partial(check_ranks, ranks=4, shard_ranks=2),
     "nccl-self-check": check_self_check,
     "nccl-int8-resume": lambda part: check_resuming(part, "--int8", ranks=2),
+    "nccl-pairs": partial(check_pairs, ranks=2),
     "nccl-int8": lambda part: check_8_bit_ranks(part, "--int8", ranks=3),
     "nccl-int8-lora": lambda part: check_8_bit_ranks(part, "--int8", "--lora-rank", 8),
     "nccl-offload": lambda part: check_offloading(part, "--lora-rank", 8, "--shard-ranks", 2, ranks=2),
@@ -441,6 +467,7 @@ PARTS: dict[str, Callable[[Part], str]] = {
     "bits-offload-int8-lora": lambda part: check_offloading(part, "--int8", "--lora-rank", 8),
     "bits-freeze": check_freezing,
     "bits-resume": check_resuming,
+    "pairs-int8": lambda part: check_pairs(part, "--int8"),
     "model-qwen3_5": partial(check_against_transformers, spec=PRESETS["qwen3_5"]),
     "model-lora": check_adapters,
     "model-light8": lambda part: check_against_transformers(part, *LIGHT8, spec=PRESETS["qwen3_5"]),

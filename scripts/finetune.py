@@ -65,8 +65,8 @@ def make_parser() -> cli.Parser:
         prog="scripts/finetune.sh",
         usage="%(prog)s MODEL DATA... [flags]",
         description=__doc__,
-        epilog="Flags of tokenize.sh, such as --val FILE, go to it. All others go to train_qwen, such as --out DIR, "
-        "--lr, --epochs, --sample-every, --lora-rank and --resume. Each has its own --help.",
+        epilog="Flags of tokenize.sh, such as --val FILE and --pairs, go to it. All others go to train_qwen, such "
+        "as --out DIR, --lr, --epochs, --sample-every, --lora-rank and --resume. Each has its own --help.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -260,6 +260,8 @@ def finetune(arguments: list[str]) -> None:
         ask(program, *for_trainer, "--model", str(model), "--check-model")
     shards = Path(flags.data[0])
     if not any(shards.glob("train_*.bin")):
+        if given.get("objective", "sft") != "sft" and "--pairs" not in for_tokenizer and "bench" not in names:
+            raise InputError(f"--objective {given['objective']} trains on pairs. Add --pairs.")
         must_fit = ["--max-tokens", str(given["tokens"])] if "tokens" in given else []
         shards = prepare_shards(model, flags.data, must_fit + for_tokenizer, flags.shards)
     elif for_tokenizer or len(flags.data) > 1:

@@ -32,6 +32,14 @@ STEP_PANELS = {
     "lr": "learning rate",
     "tokens_per_second": "tokens a second, all ranks",
 }
+# Each draws training as a line, and validation as squares.
+PAIR_PANELS = {
+    "reward_accuracy": "reward accuracy; squares: validation",
+    "reward_margin": "reward margin",
+    "pairs": "pairs in a step",
+    "chosen_logp": "log-probability of the chosen answer",
+    "rejected_logp": "log-probability of the rejected answer",
+}
 GPU_PANELS = {
     "power_w": "GPU power (W)",
     "temperature_c": "GPU temperature (°C); x: throttled for heat",
@@ -125,7 +133,8 @@ def draw_ranks(axes: Axes, run: Run, key: str, colour: str) -> None:
 
 def draw(runs: list[Run]) -> Figure:
     has_gpus = any("/" in tag for run in runs for tag in run.series)
-    panels = STEP_PANELS | (GPU_PANELS if has_gpus else {})
+    has_pairs = any(tag.endswith("pairs") for run in runs for tag in run.series)
+    panels = STEP_PANELS | (PAIR_PANELS if has_pairs else {}) | (GPU_PANELS if has_gpus else {})
     rows = math.ceil(len(panels) / 3)
     figure = Figure(figsize=(14, 3.2 * rows + 0.5), layout="constrained")
     first = None
@@ -141,6 +150,10 @@ def draw(runs: list[Run]) -> Figure:
                 draw_ranks(axes, run, key, f"C{colour}")
             elif key in run.series:
                 draw_series(axes, run.series[key], f"C{colour}", 1.5, with_raw=True)
+            if key in PAIR_PANELS and key != "pairs" and (validation := run.series.get(f"val_{key}")):
+                axes.plot(
+                    list(validation), list(validation.values()), "s--", color=f"C{colour}", markerfacecolor="white"
+                )
         if not axes.lines:
             axes.set_yticks([])
             axes.text(0.5, 0.5, "none so far", transform=axes.transAxes, ha="center", color="grey")
@@ -167,6 +180,8 @@ def summary(run: Run) -> str:
         if key in run.series:
             step, value = list(run.series[key].items())[-1]
             parts.append(f"{STEP_PANELS[key]} {value:.4f} at step {step}")
+    if accuracies := run.series.get("val_reward_accuracy"):
+        parts.append(f"validation reward accuracy {list(accuracies.values())[-1]:.1%}")
     return f"{run.folder}: {', '.join(parts) or 'no step so far'}"
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from chatdata.shards import write_shards
 from make_tiny_model import PRESETS
-from trainer import ROOT, Run, execute, random_rows, under_mpirun
+from trainer import ROOT, Run, execute, random_pairs, random_rows, under_mpirun
 
 SHARED_DATA = ROOT.parent / "shared/data"
 
@@ -20,6 +20,8 @@ FOR_INT8 = replace(SMALL, hidden=192, ffn=128, head_size=64, vocabulary=576)
 # 390 tokens. At the tests' usual --tokens 64, an epoch is 7 packs.
 ROWS = random_rows([5, 60, 17, 33, 2, 41, 9, 26, 50, 13, 22, 7, 30, 45, 19, 11], SMALL.vocabulary)
 PACK_TOKENS = 64
+# 176 tokens, in 3 packs.
+PAIRS = random_pairs([(3, 5, 9), (10, 20, 4), (1, 1, 2), (7, 7, 7), (12, 3, 30), (2, 9, 9)], SMALL.vocabulary)
 
 BUILDS = {"fp32": ["PRECISION=fp32"], "bf16": ["PRECISION=bf16"], "bf16-sanitize": ["PRECISION=bf16", "SANITIZE=1"]}
 

@@ -127,12 +127,16 @@ class ChatEncoder:
             self.templates[key] = ChatTemplate(self.text, self.vocabulary, self.template.variables | settings)
         return self.templates[key]
 
-    def encode(self, chat: Chat, notes: set[Note]) -> Encoded:
-        if chat.settings.keys() - self.template.reads:
+    def start_row(self, given: dict[str, Any], notes: set[Note]) -> tuple["ChatRow", dict[str, Any]]:
+        """For a row with these settings of its own. Also returns those that the template gets."""
+        if given.keys() - self.template.reads:
             notes.add(Note.SETTING_LOST)
-        settings = {name: value for name, value in chat.settings.items() if name in self.template.reads}
+        settings = {name: value for name, value in given.items() if name in self.template.reads}
         thinking = {"on": True, "off": False}.get(self.options.thinking, settings.pop("enable_thinking", None))
-        row = ChatRow(self.template_with(settings), self.options, thinking, self.settings | settings, notes)
+        return ChatRow(self.template_with(settings), self.options, thinking, self.settings | settings, notes), settings
+
+    def encode(self, chat: Chat, notes: set[Note]) -> Encoded:
+        row, settings = self.start_row(chat.settings, notes)
         return row.encode(replace(chat, settings=settings))
 
 

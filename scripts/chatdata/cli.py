@@ -77,6 +77,7 @@ def make_parser() -> Parser:
     )
 
     add = parser.add_argument_group("input").add_argument
+    add("--pairs", action="store_true", help="the rows are preference pairs, for DPO and its relatives")
     add("--val", action="append", default=[], metavar="FILE", help="validation data; may be repeated")
     add(
         "--val-share",
@@ -121,7 +122,13 @@ def make_parser() -> Parser:
         help="where the template rewrites them: in examples of their own (default), or as rewritten",
     )
     add("--loss", choices=["answers", "last", "all"], default="answers", help="which tokens (default: %(default)s)")
-    add("--max-tokens", type=at_least(2), default=8192, metavar="N", help="the longest example (default: %(default)s)")
+    add(
+        "--max-tokens",
+        type=at_least(2),
+        default=8192,
+        metavar="N",
+        help="the longest example, or pair (default: %(default)s)",
+    )
     add(
         "--overflow",
         choices=["turns", "cut", "drop"],
@@ -181,7 +188,12 @@ def tokenize(arguments: list[str]) -> None:
     parser = make_parser()
     parser.check_flags(arguments)
     flags = parser.parse_intermixed_args(arguments)
+    if flags.pairs and flags.overflow == "cut":
+        raise InputError("--overflow cut: a pair that is too long is left out whole, since a cut could make it equal")
+    if flags.pairs and flags.loss == "all":
+        raise InputError("--loss all: in a pair, only what follows the prompt gets loss. Leave the flag out.")
     options = Options(
+        pairs=flags.pairs,
         max_tokens=flags.max_tokens,
         overflow=flags.overflow,
         loss=flags.loss,

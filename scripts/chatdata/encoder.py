@@ -10,6 +10,8 @@ from chatdata.errors import BadRow, InputError
 from chatdata.forms import parse_row
 from chatdata.notes import Findings, Note
 from chatdata.options import Options
+from chatdata.pair_encoder import encode_chats, fault_of
+from chatdata.pair_forms import Pair, parse_pair
 from chatdata.rows import Row
 from chatdata.shards import MASK_BIT, Example, count_targets, make_example
 from chatdata.vocabulary import Vocabulary, check_characters
@@ -17,7 +19,7 @@ from chatdata.vocabulary import Vocabulary, check_characters
 
 @dataclass
 class Outcome(Encoded, Findings):
-    """It has no examples if the row is bad or dropped."""
+    """It has no examples if the row is bad or dropped. Those of a pair are its chosen and its rejected member."""
 
     where: str = ""
     problem: BadRow | None = None
@@ -45,7 +47,8 @@ class Encoder:
             return Outcome(where=row.where, problem=row.value)
         findings = Findings({row.note} if row.note else set())
         try:
-            content, columns = parse_row(row.value, self.options.columns, findings)
+            parse = parse_pair if self.options.pairs else parse_row
+            content, columns = parse(row.value, self.options.columns, findings)
             encoded = self._encode(content, findings.notes)
             self._check_ids(*(int((example & (MASK_BIT - 1)).max()) for example in encoded.examples))
         except BadRow as problem:
@@ -55,10 +58,12 @@ class Encoder:
             findings.notes.add(Note.PAST_POSITIONS)
         return Outcome(**vars(findings), **vars(encoded), where=row.where, columns=columns)
 
-    def _encode(self, content: Chat | Text | Ids | None, notes: set[Note]) -> Encoded:
+    def _encode(self, content: Chat | Text | Ids | Pair | None, notes: set[Note]) -> Encoded:
         if content is None:
             notes.add(Note.BAD_ANSWER)
             return Encoded()
+        if isinstance(content, tuple):
+            return self._encode_pair(content, notes)
         if isinstance(content, Chat):
             return self.chats.encode(content, notes)
         encoded = self._encode_text(content, notes) if isinstance(content, Text) else self._encode_ids(content, notes)
@@ -66,6 +71,14 @@ class Encoder:
             piece for example in encoded.examples or [make_example([], [])] for piece in self._fit(example, notes)
         ]
         return Encoded(fitted, [], encoded.end_tokens)
+
+    def _encode_pair(self, pair: Pair, notes: set[Note]) -> Encoded:
+        if isinstance(pair[0], Chat) and isinstance(pair[1], Chat):
+            return encode_chats(self.chats, (pair[0], pair[1]), notes)
+        members = [one for ids in pair if isinstance(ids, Ids) for one in self._encode_ids(ids, notes).examples]
+        if fault := fault_of(members, self.options.max_tokens):
+            notes.add(fault)
+        return Encoded([] if fault else members)
 
     def _fit(self, example: Example, notes: set[Note]) -> list[Example]:
         """For what has no turns."""

@@ -223,7 +223,7 @@ def read_whole_preference(fields: Fields, findings: Findings) -> Chat:
     turns = listed_turns(fields["chosen"], "chosen")
     if not turns or len(turns) < 2:
         detail = "`chosen` is not a list of turns, and no column holds the question. Name it with --column prompt=NAME"
-        raise BadRow("preference row without a chat", detail)
+        raise BadRow("preference row without a chat", f"{detail}. Pairs of transcripts or of ids need --pairs")
     return read_messages("chosen", fields, findings)
 
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from chatdata.shards import MASK_BIT, Example
+from chatdata.shards import MASK_BIT, Item
 
-Placed = tuple[str, Example, int]  # its split, the example, and how many copies
+Placed = tuple[str, Item, int]  # its split, the example or the pair, and how many copies
 
 
 @dataclass
@@ -36,9 +36,10 @@ def copies_by_weight(weight: float, seed: str) -> Iterator[int]:
     return (int(weight) + extra for extra in drawn(round(weight % 1, 12), seed))
 
 
-def identity(example: Example) -> int:
-    """Of the tokens alone: a copy with another mask leaks as much."""
-    return int.from_bytes(hashlib.blake2b((example & (MASK_BIT - 1)).tobytes(), digest_size=8).digest(), "little")
+def identity(item: Item) -> int:
+    """Of the tokens alone: a copy with another mask leaks as much, as does a pair with its members swapped."""
+    digests = (hashlib.blake2b((example & (MASK_BIT - 1)).tobytes(), digest_size=8).digest() for example in item)
+    return sum(int.from_bytes(digest, "little") for digest in digests)
 
 
 class Mixer:
@@ -47,7 +48,7 @@ class Mixer:
         self.remembers = bool(val_share) or has_val_files
         self.splits: dict[int, str] = {}  # where each distinct example of the training sources went
 
-    def place(self, examples: list[Example], copies: int) -> list[Placed]:
+    def place(self, examples: list[Item], copies: int) -> list[Placed]:
         """The examples of one chat, which repeat each other's turns, go to one side, unless they have been seen before.
 
         A weight above 1 repeats training examples only.
@@ -59,5 +60,5 @@ class Mixer:
         splits = [self.splits.setdefault(key, own) for key in keys]
         return [(split, one, copies if split == "train" else 1) for split, one in zip(splits, examples, strict=True)]
 
-    def is_trained(self, example: Example) -> bool:
-        return self.splits.get(identity(example)) == "train"
+    def is_trained(self, item: Item) -> bool:
+        return self.splits.get(identity(item)) == "train"

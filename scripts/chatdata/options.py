@@ -7,6 +7,7 @@ from chatdata.forms import Columns
 
 @dataclass(frozen=True)
 class Options:
+    pairs: bool = False
     max_tokens: int = 8192
     overflow: str = "turns"
     loss: str = "answers"

@@ -20,7 +20,7 @@ from chatdata.output import staged_dump, staged_shards
 from chatdata.rendering import Rendering
 from chatdata.report import Summary, counted, say, show
 from chatdata.rows import Row
-from chatdata.shards import ShardWriter, ids_and_labels
+from chatdata.shards import ShardWriter, as_row, items_of
 from chatdata.workers import encode_rows
 
 tqdm.monitor_interval = 0  # no thread, since the workers are forked
@@ -70,14 +70,15 @@ def placed_examples(job: Job, summary: Summary) -> Generator[tuple[Outcome, Plac
     for number, outcome in outcomes_of(job):
         summary.count(outcome)
         source = job.sources[number]
+        items = items_of(outcome.examples, job.encoder.options.pairs)
         placed: list[Placed] = []
         if source.split == "val":
-            placed = [("val", example, 1) for example in outcome.examples]
-            if any(map(mixer.is_trained, outcome.examples)):
+            placed = [("val", item, 1) for item in items]
+            if any(map(mixer.is_trained, items)):
                 summary.note(Note.ALSO_TRAINED.value, outcome.where)
         else:
             # A chat's examples belong together. A document's pieces, and examples that were packed, do not.
-            for group in [outcome.examples] if outcome.settings else [[example] for example in outcome.examples]:
+            for group in [items] if outcome.settings else [[item] for item in items]:
                 if count := next(copies[number]):
                     placed += mixer.place(group, count)
         for one in placed:
@@ -95,7 +96,8 @@ def check_result(job: Job, summary: Summary) -> None:
             print(printable(f"warning: --ignore-column {name}: no row has such a column"), file=sys.stderr)
     for split in dict.fromkeys(source.split for source in job.sources):
         if not summary.splits[split].lengths:
-            advice = "If the rows are too long, raise --max-tokens or see --overflow."
+            other_way = "" if job.encoder.options.pairs else " or see --overflow"
+            advice = f"If the rows are too long, raise --max-tokens{other_way}."
             if split == "train" and (job.val_share or any(source.weight < 1 for source in job.sources)):
                 advice += " --weight or --val-share may have left none."
             raise InputError(
@@ -107,24 +109,25 @@ def check_result(job: Job, summary: Summary) -> None:
 
 
 def run(job: Job) -> None:
-    summary, rendering, shown = Summary(job.sources, job.passed_over), Rendering(job.encoder), 0
+    summary = Summary(job.sources, job.passed_over, "pair" if job.encoder.options.pairs else "row")
+    rendering, shown = Rendering(job.encoder), 0
     checkpoint = job.encoder.checkpoint
     with ExitStack() as stack:
         staging = stack.enter_context(staged_shards(job.out))
         dump = stack.enter_context(staged_dump(job.dump)) if job.dump else None
         writers = {split: ShardWriter(staging, split) for split in ("train", "val")}
         recorded = None
-        for outcome, (split, example, copies) in stack.enter_context(closing(placed_examples(job, summary))):
+        for outcome, (split, item, copies) in stack.enter_context(closing(placed_examples(job, summary))):
             for _ in range(copies):
-                writers[split].add(example)
+                writers[split].add(*item)
             if split == "val":
                 continue
             if outcome is not recorded:
                 rendering.add(recorded := outcome)
             if dump:
-                dump.writelines([json.dumps(ids_and_labels(example)) + "\n"] * copies)
+                dump.writelines([json.dumps(as_row(item)) + "\n"] * copies)
             if shown < job.show:
-                say(show(outcome.where, example, checkpoint.tokenizer))
+                say(show(outcome.where, item, checkpoint.tokenizer))
                 shown += 1
         check_result(job, summary)
         template = checkpoint.template if rendering.has_template else None

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from chatdata.encoder import Outcome
 from chatdata.errors import printable
 from chatdata.mix import Source
-from chatdata.shards import MASK_BIT, Example, count_targets
+from chatdata.shards import MASK_BIT, MEMBERS, Example, Item, count_targets
 
 HISTOGRAM_BINS = 8
 HISTOGRAM_WIDTH = 40
@@ -31,7 +31,7 @@ def say(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def show(where: str, example: Example, tokenizer: Tokenizer | None) -> str:
+def show_example(where: str, example: Example, tokenizer: Tokenizer | None) -> str:
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     before, after = ("\x1b[30;42m", "\x1b[0m") if colour else ("[[", "]]")
     tokens = example.tolist()
@@ -44,6 +44,11 @@ def show(where: str, example: Example, tokenizer: Tokenizer | None) -> str:
         pieces.append(before + text + after if target else text)
     title = f"--- {printable(where)}: {len(example):,} tokens, {count_targets(example):,} with {before}loss{after}"
     return title + "\n" + ("" if tokenizer else " ").join(pieces)
+
+
+def show(where: str, item: Item, tokenizer: Tokenizer | None) -> str:
+    titles = [where] if len(item) == 1 else [f"{where}, {member}" for member in MEMBERS]
+    return "\n".join(show_example(title, example, tokenizer) for title, example in zip(titles, item, strict=True))
 
 
 def counted(count: int, noun: str) -> str:
@@ -59,14 +64,14 @@ class SplitSummary:
         self.lengths[length] += copies
         self.targets += copies * targets
 
-    def lines(self, split: str) -> list[str]:
+    def lines(self, split: str, noun: str) -> list[str]:
         lengths, counts = np.array(sorted(self.lengths.items())).T
         rows, tokens = int(counts.sum()), int(lengths @ counts)
         shares = np.cumsum(counts) * 100
         percentiles = ", ".join(f"p{p} {lengths[np.searchsorted(shares, p * rows)]:,}" for p in (50, 90, 99))
         supervised = f"{self.targets:,} supervised ({self.targets / tokens:.1%})"
         lines = [
-            f"{split}: {counted(rows, 'row')}, {tokens:,} tokens, {supervised}",
+            f"{split}: {counted(rows, noun)}, {tokens:,} tokens, {supervised}",
             f"  length: min {lengths[0]:,}, {percentiles}, max {lengths[-1]:,}",
         ]
         width = (lengths[-1] - lengths[0]) // HISTOGRAM_BINS + 1
@@ -94,6 +99,7 @@ def files_line(paths: list[Path]) -> str:
 class Summary:
     sources: list[Source]
     passed_over: list[Path]
+    noun: str = "row"  # for what is written
     rows: int = 0
     splits: dict[str, SplitSummary] = field(default_factory=lambda: {"train": SplitSummary(), "val": SplitSummary()})
     shares: dict[str, SplitSummary] = field(default_factory=lambda: defaultdict(SplitSummary))  # by training source
@@ -118,8 +124,8 @@ class Summary:
                 self.unused_columns.add(name)
         self.unused_keys.update(sorted(outcome.unused_keys)[: MAX_NAMES - len(self.unused_keys)])
 
-    def add(self, source: Source, split: str, example: Example, copies: int) -> None:
-        counts = len(example), count_targets(example), copies
+    def add(self, source: Source, split: str, item: Item, copies: int) -> None:
+        counts = sum(map(len, item)), sum(map(count_targets, item)), copies
         self.splits[split].add(*counts)
         if split == "train":
             self.shares[source.name].add(*counts)
@@ -131,7 +137,7 @@ class Summary:
         lines = ["  share of the supervised tokens:"]
         for name, weight in weights.items():
             own = self.shares[name]
-            share, rows = own.targets / self.splits["train"].targets, counted(own.lengths.total(), "row")
+            share, rows = own.targets / self.splits["train"].targets, counted(own.lengths.total(), self.noun)
             lines.append(f"  {share:>7.1%} {name} (weight {weight:g}): {rows}, {own.targets:,} supervised")
         return lines
 
@@ -147,5 +153,5 @@ class Summary:
             lines.append(files_line(passed_over))
         for name, split in self.splits.items():
             if split.lengths:
-                lines += split.lines(name) + (self.mix_lines() if name == "train" else [])
+                lines += split.lines(name, self.noun) + (self.mix_lines() if name == "train" else [])
         return "\n".join(lines)

@@ -60,6 +60,18 @@ def test_the_fixtures_are_as_they_were_written():
     assert zlib.crc32(b"".join(path.read_bytes() for path in files)) == 0xD18099EA
 
 
+def test_pairs_and_their_stored_reference_go_on_opening(cpu, tmp_path):
+    """The fp32 build wrote the reference, of toy_model() with `--tokens 32`. The file is read in place of a pass."""
+    folder, model = ROOT / "test/fixtures/shards_version_3", toy_model(tmp_path / "toy")
+    assert read_shards(folder) == [{"chosen": ROWS[i], "rejected": ROWS[i + 1]} for i in range(0, 12, 2)]
+    inputs = {"model": model, "data": folder, "out": tmp_path / "out", "tokens": 32}
+    cpu.train("--time-limit", 1e-9, **inputs)
+    shutil.copy(folder / "reference_log_p/train.bin", inputs["out"] / "reference_log_p")
+    run = cpu.train("--resume", **inputs)
+    assert "evaluated the reference" not in run.stdout
+    assert sum(run.series("pairs")) == 6 and run.series("loss")[0] == pytest.approx(math.log(2))
+
+
 def test_python_reads_the_shards():
     assert read_shards(FIXTURES, "train") == ROWS
 

@@ -48,6 +48,14 @@ def test_spaces_and_quotes_reach_the_tokenizer_and_every_rank(finetune, cpu, tmp
     assert (run.out / "model/model.safetensors").exists()
 
 
+def test_pairs_get_packs_that_hold_both_members(finetune, cpu, tmp_path):
+    pair = {"prompt": "Q? " * 150, "chosen": "Yes.", "rejected": "No."}
+    (tmp_path / "prefs.jsonl").write_text(json.dumps(pair))
+    run = Run(**vars(finetune(cpu.model, "--pairs", "prefs.jsonl").succeeded()), out=tmp_path / "out")
+    assert run.series("pairs") == [1] and run.series("tokens")[0] > step_size.SMALLEST_PACK
+    assert "Add --pairs" in finetune(cpu.model, "prefs.jsonl", "--objective", "orpo").stderr
+
+
 def test_shards_are_reused_only_while_they_are_valid(finetune, model_copy, tmp_path):
     model, chats = model_copy(), shutil.copy(CHATS, tmp_path / "chats.jsonl")
 

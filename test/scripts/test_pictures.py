@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import report
-from helpers import ROWS
+from helpers import PAIRS, ROWS
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from trainer import ROOT, started
 
@@ -41,6 +41,16 @@ def test_real_runs_are_drawn_together_and_tensorboard_reads_their_events(cpu):
             expected = [(record["step"], record[key]) for record in run.metrics if key in record]
             assert list(map(tuple, line.get_xydata())) == expected
             assert events(run.out, key) == [(step, pytest.approx(value)) for step, value in expected]
+
+
+def test_a_run_on_pairs_gets_panels_and_events_for_its_rewards(cpu):
+    run = cpu.train("--steps", 2, "--lr", 1e-3, rows=PAIRS, val=PAIRS[:2])
+    assert report.main([str(run.out)]) == 0
+    drawn = panels(run.out)
+    for key, title in report.PAIR_PANELS.items():
+        tags = [key] if key == "pairs" else [key, f"val_{key}"]
+        assert [list(line.get_ydata()) for line in drawn[title].lines] == [run.series(tag) for tag in tags]
+        assert [value for _, value in events(run.out, f"val_{key}")] == pytest.approx(run.series(f"val_{key}"))
 
 
 def test_gpus_get_a_line_each_and_the_odd_one_is_named(tmp_path):

@@ -1,0 +1,104 @@
+"""Reads a row as a preference pair. Each member is read by forms.py, as the chat that has it for its chosen answer."""
+
+import re
+from typing import Any
+
+from chatdata.conversation import Chat, Ids
+from chatdata.errors import BadRow, brief
+from chatdata.forms import CHOSEN, QUESTIONS, REJECTED, Columns, Fields, parse_row
+from chatdata.id_rows import read_ids
+from chatdata.notes import Findings, Note
+from chatdata.values import fields_of, unpacked
+
+Pair = tuple[Chat, Chat] | tuple[Ids, Ids]
+
+SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
+OBJECT_IN_A_CELL = re.compile(r"""\{\s*["'](input_ids|messages)["']""")
+WHOLE_CHATS = {"messages", "conversations", "conversation"}
+
+
+def transcript_turns(value: Any) -> list[dict[str, str]]:
+    """Of HH-RLHF's "Human: ... Assistant: ...". None if the value is anything else."""
+    before, *pieces = SPEAKER.split(value) if isinstance(value, str) else [""]
+    turns = [{"role": role, "content": text.strip()} for role, text in zip(pieces[::2], pieces[1::2], strict=True)]
+    return turns if not before and len(turns) > 1 and turns[0]["role"] == "Human" else []
+
+
+def as_member(value: Any, what: str) -> Any:
+    """In a shape that forms.py takes for an answer, or an object of ids."""
+    if isinstance(value, str) and OBJECT_IN_A_CELL.match(value):
+        value = unpacked(value, what)
+    if isinstance(value, dict) and "messages" in value:
+        return value["messages"]
+    return {"role": "assistant", "content": ""} if value == "" else value
+
+
+def with_transcripts_read(fields: Fields, sides: list[str]) -> Fields:
+    """Either both members are transcripts, or the prompt is one that ends where the answer is due."""
+    question = next((name for name in QUESTIONS if name in fields), None)
+    asked = transcript_turns(fields.get(question or ""))
+    members = {side: transcript_turns(fields[side]) for side in sides}
+    # Beside an ordinary question, they may be dialogues that the model was asked to write.
+    repeat_it = (
+        not question
+        or asked
+        or all(turns[:1] == [{"role": "Human", "content": fields[question]}] for turns in members.values())
+    )
+    if all(members.values()) and repeat_it:
+        return fields | members
+    if question and asked[-1:] == [{"role": "Assistant", "content": ""}]:
+        answers = {side: fields[side].strip() for side in sides if isinstance(fields[side], str)}
+        return fields | answers | {question: asked[:-1]}
+    return fields
+
+
+def read_member_ids(value: Any, what: str, findings: Findings) -> Ids:
+    fields = fields_of(value, what)
+    if "input_ids" not in fields:
+        raise BadRow("not a pair", f"one member has input_ids, and `{what}` has none")
+    member = read_ids(fields, findings)
+    if len(member.ids) != 1:
+        raise BadRow("not a pair", f"`{what}` holds {len(member.ids)} examples, and a member is one")
+    findings.unused_keys |= fields.keys()
+    return member
+
+
+def find_sides(fields: Fields) -> tuple[str | None, str]:
+    """The two columns. Without the first, the row's own chat ends in the chosen answer."""
+    chosen, rejected = (next((name for name in names if name in fields), None) for names in (CHOSEN, REJECTED))
+    is_blank = all(fields[name] == "" for name in (chosen, rejected) if name)
+    if not rejected or is_blank or not (chosen or fields.keys() & WHOLE_CHATS):
+        found = brief(", ".join(name for name, value in fields.items() if value != ""))
+        advice = "Name them with --column, such as --column chosen=better"
+        raise BadRow("not a pair", f"--pairs expects the columns chosen and rejected; found {found}. {advice}")
+    return chosen, rejected
+
+
+def parse_pair(value: Any, columns: Columns, findings: Findings) -> tuple[Pair | None, dict[str, bool]]:
+    """As parse_row()."""
+    if not isinstance(value, dict):
+        raise BadRow("not a pair", "--pairs expects rows with the columns chosen and rejected; found a chat or a text")
+    fields = fields_of(value, "the row", columns.canonical)
+    chosen, rejected = find_sides(fields)
+    sides = [name for name in (chosen, rejected) if name]
+    fields = with_transcripts_read(fields, sides)
+    fields |= {side: as_member(fields[side], side) for side in sides}
+    if chosen and any(isinstance(fields[side], dict) and "input_ids" in fields[side] for side in sides):
+        first, second = (read_member_ids(fields[side], side, findings) for side in sides)
+        return (first, second), {name: name in sides for name in fields}
+
+    # Nothing says whose such a column is.
+    unused = dict.fromkeys(fields.keys() & {"reasoning", "reasoning_content"}, False)
+    shared = {name: item for name, item in fields.items() if name not in (*sides, *unused)} | {"rejected": "-"}
+    named = Columns({name: name for name in columns.renamed.values()})  # they have their new names already
+    better, used = parse_row(shared | ({"chosen": fields[chosen]} if chosen else {}), named, findings)
+    worse, _ = parse_row(shared | {"chosen": fields[rejected]}, named, findings)
+    findings.notes.discard(Note.PREFERENCE)
+    used = {name: used.get(name, False) or name in sides for name in fields}
+    if better is None or worse is None:
+        return None, used
+    if not isinstance(better, Chat) or not isinstance(worse, Chat):
+        raise BadRow(
+            "not a pair", "the row has input_ids of its own. In a pair, `chosen` and `rejected` each hold theirs"
+        )
+    return (better, worse), used
