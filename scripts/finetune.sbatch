@@ -4,6 +4,7 @@
 #     sbatch scripts/finetune.sbatch Qwen/Qwen3.8-27B chats.jsonl --out runs/first
 #
 # The arguments are those of finetune.sh. With an installed copy, set FINETUNE=train_qwen-finetune.
+# Where a site demands it, sbatch --gpus-per-task=1 works too, but NCCL may then miss the direct links.
 #SBATCH --job-name=train_qwen
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8
@@ -19,6 +20,6 @@ set -euo pipefail
 
 # Load your site's CUDA, NCCL and MPI modules here.
 
-# This node builds, fetches and tokenizes, and srun starts the ranks. Each sees all its node's GPUs, and picks its own.
+# This node builds, fetches and tokenizes, and srun starts the ranks. Each picks its own among the GPUs that it sees.
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1} # some releases of srun do not inherit it
 exec "${FINETUNE:-scripts/finetune.sh}" "$@" --resume --launcher "srun --mpi=pmix --kill-on-bad-exit"

@@ -5,43 +5,11 @@ import os
 import re
 
 import pytest
-from helpers import Trainer, assert_one_message
-from trainer import ROOT, execute, under_mpirun
+from helpers import assert_one_message
+from trainer import execute, under_mpirun
 
-MOCK = ROOT / "test/ranks/mock"
 TRAINING = ("--steps", 2, "--lr", 1e-3)
 ON_COPY_ENGINES = "in a shard group: the copy engines"
-
-
-@pytest.fixture(scope="module")
-def built_for(cpu_bf16, tmp_path_factory):
-    """The bf16 build, with the CUDA back end's collectives. They come first, so they win over the CPU's."""
-
-    @functools.cache
-    def link(version):
-        program, build = tmp_path_factory.mktemp("mock") / "train_qwen", cpu_bf16.program.parent
-        sources = [*ROOT.glob("kernels/cuda/collectives/nccl_*.cu"), MOCK / "gpu.cc"]
-        own = [
-            ROOT / "train_qwen.cu",
-            *ROOT.glob("lib/*/*.c"),
-            *ROOT.glob("kernels/*.c"),
-            *ROOT.glob("kernels/cpu/*.c"),
-        ]
-        objects = [build / file.relative_to(ROOT).with_suffix(".o") for file in own if file.stem != "transport_none"]
-        flags = ["-std=c++17", "-Wall", "-Wextra", f"-I{MOCK}", f"-I{ROOT}", f"-DNCCL_VERSION_CODE={version}"]
-        wraps = [f"-Wl,--wrap={name}" for name in ("backend_init", "backend_free_bytes", "device_allocate")]
-        libraries = (build / "flags").read_text().split()  # the build's settings, among them what it links
-        libraries = [word for word in libraries if word.startswith(("-l", "-L", "-Wl", "-fopenmp", "-pthread"))]
-        command = ["mpicc", *flags, "-DPRECISION_BF16", "-x", "c++", *sources, "-x", "none", *objects, *wraps]
-        execute([*command, "-Wl,--allow-multiple-definition", *libraries, "-lstdc++", "-o", program]).succeeded()
-        return Trainer(program, cpu_bf16.model, tmp_path_factory)
-
-    return link
-
-
-@pytest.fixture(scope="module")
-def gpus(built_for):
-    return built_for(22809)
 
 
 @pytest.fixture(scope="module")

@@ -49,6 +49,12 @@ Device __wrap_backend_init(int local_rank, int local_ranks) {
     device.memory_bytes = device.free_bytes = GPU_BYTES;
     device.visible_gpus = has("one_gpu") || has("gpu_per_task") ? 1 : local_ranks;
     snprintf(device.bus_id, sizeof device.bus_id, "0000:%02d:00.0", has("one_gpu") ? 0 : own_rank());
+    if (has("gpus_of_slurm")) {
+        const std::string list = getenv("CUDA_VISIBLE_DEVICES");  // of single digits, such as 0,1
+        device.visible_gpus = (int)(list.size() + 1) / 2;
+        snprintf(device.bus_id, sizeof device.bus_id, "0000:0%c:00.0", list[local_rank % device.visible_gpus * 2]);
+        gethostname(device.uuid, sizeof device.uuid);
+    }
     if (getenv("MOCK_NODE_RANKS")) {
         setenv("NCCL_HOSTID", std::to_string(own_rank() / number("MOCK_NODE_RANKS", 1)).c_str(), 1);
     }
