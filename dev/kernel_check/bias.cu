@@ -15,7 +15,8 @@ static void check_bias(AttentionShape shape, int rows, int frozen) {
         Biases biases = {};
         for (int i = 0; i < N_BIASES; i++) {
             biases.weight[i] = weights[i];
-            if (i != frozen) biases.gradient[i] = gradients[i];
+            float *gradient = gradients[i];  // the twin has a copy only of what it has asked for
+            if (i != frozen) biases.gradient[i] = gradient;
         }
         if (backward) return OP(bias_backward)(biases, d_projected, shape, rows);
         OP(bias_forward)(projected, biases, shape, rows);
