@@ -43,6 +43,7 @@
 #include "kernels/bias.h"
 #include "kernels/scratch.h"
 #include "lib/base/signals.h"
+#include "lib/hf/adapter_servers.h"
 #include "lib/hf/config.h"
 #include "lib/hf/peft.h"
 #include "lib/ranks/progress.h"
@@ -1211,6 +1212,7 @@ static Plan plan_model(Model *model, const Options *options, const Device *devic
         with_commas(model->weights.table.total_elements).text);
     if (!options->plan) config_check_kernels(c);
     model_choose_trained(model, options);
+    adapter_servers_print(&model->weights.adapters, c);
     Sizing needs;
     memset(&needs, 0, sizeof needs);
     needs.rows = data->max_rows, needs.tiles = data->max_tiles;

@@ -9,6 +9,7 @@ import contextlib
 import importlib.util
 import math
 import os
+import re
 import shutil
 import statistics
 import sys
@@ -62,6 +63,7 @@ class Part:
         self.options, self.work, self.log_path = options, work, log
         self.deadline = time.monotonic() + options.timeout
         self.has_experts = False
+        self.env: dict[str, str] = {}
         log.write_text("")
 
     def log(self, text: object) -> None:
@@ -74,7 +76,8 @@ class Part:
     def run(self, *command: object, ranks: int | None = None) -> trainer.Finished:
         with MPI_LAUNCHES if ranks else contextlib.nullcontext():
             command = (*trainer.under_mpirun(command, ranks), *(["--share-gpu"] if ranks else []))
-            finished = trainer.execute(command, self.seconds_left(), cwd=self.work).succeeded()
+            env = {"TRAIN_QWEN_LINK_SECONDS": str(self.options.timeout), **self.env}  # the parts slow one another
+            finished = trainer.execute(command, self.seconds_left(), cwd=self.work, env=env).succeeded()
         self.log(finished)
         return finished
 
@@ -164,6 +167,14 @@ def check_kernels(part: Part, build: str, tool: str | None = None) -> str:
     # The matmul cases run cuBLAS's kernels alone, and racecheck reports hazards inside some of those.
     cases = ["--quick", *(["--skip", "matmul"] if tool == "racecheck" else [])]
     return last_line(part.run(*sanitizer(tool), program, *cases) if tool else part.run(program))
+
+
+def check_smaller_gpu(part: Part, shared_kib: int) -> str:
+    """The kernels that choose their form by a block's shared memory, as the build for such a GPU has them."""
+    program = part.options.build / "cuda-bf16-portable/kernel_check"
+    return last_line(
+        part.run(program, "--quick", "--shared-kib", shared_kib, "attention", "delta_rule", "cross_entropy")
+    )
 
 
 def check_training_memory(part: Part, *mode: object) -> str:
@@ -413,6 +424,22 @@ def check_pairs(part: Part, *mode: object, ranks: int | None = None) -> str:
     )
 
 
+def check_fallback(part: Part, reason: str, shim: bool = False) -> str:
+    """Ranks that share a GPU cannot use the copy engines. A run that tries them must find that out, and say why."""
+    part.env = {"TRAIN_QWEN_COPY_ENGINES": "1", "NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": f"{part.work}/nccl.%p.log"}
+    if shim:
+        part.run("cc", "-shared", "-fPIC", trainer.ROOT / "dev/nccl_shim.c", "-o", "shim.so")
+    tool = ["env", f"LD_PRELOAD={part.work}/shim.so"] if shim else []
+    run = part.train("out", *part.prepare_random(packs=2), "--steps", 1, ranks=2, tool=tool)
+    (path,) = re.findall(r"(?m)^collectives: (.*)", run.stdout)
+    require(reason in path or "need a build with NCCL 2.28" in path, f"expected that {reason}: {path}")
+    logs = "".join(file.read_text() for file in part.work.glob("nccl.*.log"))
+    channels = max(int(count) for count in re.findall(r"(\d+) (?:coll|p2p) channels,", logs))
+    (set_aside,) = re.findall(r"(\d+) SMs set aside", path)
+    require(channels <= int(set_aside), f"NCCL has {channels} channels: {path}")
+    return f"{channels} channels | {path}"
+
+
 def check_self_check(part: Part) -> str:
     return last_line(part.run(part.options.trainer, "--self-check", ranks=2))
 
@@ -435,6 +462,8 @@ PARTS: dict[str, Callable[[Part], str]] = {
     "nccl-resume": check_resuming_on_other_ranks,
     "nccl-2x2": partial(check_ranks, ranks=4, shard_ranks=2),
     "nccl-self-check": check_self_check,
+    "nccl-fallback": partial(check_fallback, reason="NCCL has no symmetric memory"),
+    "nccl-measured": partial(check_fallback, reason="a test gather waited for a free SM", shim=True),
     "nccl-int8-resume": lambda part: check_resuming(part, "--int8", ranks=2),
     "nccl-pairs": partial(check_pairs, ranks=2),
     "nccl-int8": lambda part: check_8_bit_ranks(part, "--int8", ranks=3),
@@ -445,6 +474,8 @@ PARTS: dict[str, Callable[[Part], str]] = {
     "nccl-experts": with_experts(check_8_bit_ranks, "--int8", *BALANCING, ranks=3),
     "kernels-native": partial(check_kernels, build="cuda-bf16"),
     "kernels-portable": partial(check_kernels, build="cuda-bf16-portable"),
+    "kernels-99-kib": partial(check_smaller_gpu, shared_kib=99),
+    "kernels-163-kib": partial(check_smaller_gpu, shared_kib=163),
     "racecheck-native": partial(check_kernels, build="cuda-bf16", tool="racecheck"),
     "racecheck-portable": partial(check_kernels, build="cuda-bf16-portable", tool="racecheck"),
     "memcheck-native": partial(check_kernels, build="cuda-bf16", tool="memcheck"),

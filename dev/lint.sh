@@ -44,6 +44,7 @@ lint() {
     clang-tidy-cuda) tidy_cuda ;;
     includes) scripts/python.sh dev/check_includes.py ;;
     shellcheck) sources '*.sh' '*.sbatch' run | xargs shellcheck ;;
+    hadolint) hadolint scripts/Dockerfile ;;
     ruff-check) sources '*.py' | xargs scripts/python.sh -m ruff check --quiet ;;
     ruff-format) sources '*.py' | xargs scripts/python.sh -m ruff format --quiet --diff ;;
     mypy) scripts/python.sh -m mypy --no-error-summary scripts dev ;;
@@ -51,7 +52,7 @@ lint() {
     esac
 }
 
-all=(clang-format clang-tidy includes shellcheck ruff-check ruff-format mypy)
+all=(clang-format clang-tidy includes shellcheck hadolint ruff-check ruff-format mypy)
 if [ -n "${CUDA_HOME:-}" ] || command -v nvcc >/dev/null; then
     all+=(clang-tidy-cuda)
 else

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import reference
 from helpers import ROWS, SMALL, assert_tensors_close, read_tensors
-from trainer import count_targets, execute, random_rows, under_mpirun
+from trainer import ROOT, SETTINGS, count_targets, execute, random_rows, under_mpirun
 
 # A pack each. Most have no target, so in every step some rank has no supervised token, and the last step is short.
 UNEVEN_ROWS = [
@@ -103,3 +103,14 @@ def test_the_self_check_passes_with_no_model(cpu, tmp_path, ranks):
     for subject in ("all-gather", "all-to-all", "gradient", "GB/s", "wait"):
         assert subject in finished.stdout
     assert list(tmp_path.iterdir()) == []
+    block = finished.stdout.partition("paste from here")[2]
+    for subject in ("train_qwen 0.", "Open MPI", f"rank {ranks - 1}: ", "collectives: MPI", "GB/s", "gradients"):
+        assert subject in block
+    assert block.endswith("self-check passed\n")
+
+
+def test_the_readmes_flags_start_the_ranks_in_a_slurm_job_of_one_task(cpu):
+    mpirun = re.search(r"`(mpirun --.*?)`", (ROOT / "README.md").read_text())[1].split()
+    job = ["SLURM_JOBID=1", "SLURM_NODELIST=localhost", "SLURM_TASKS_PER_NODE=1", "SLURM_JOB_CPUS_PER_NODE=1"]
+    bare = ["env", *(f"--unset={name}" for name in SETTINGS), *job]
+    assert "| 8 ranks" in execute([*bare, *mpirun, cpu.program, "--plan", "--model", cpu.model]).succeeded().stdout

@@ -102,6 +102,29 @@ def test_one_rank_of_eight_counts_its_own_tokens_and_waits_for_a_slow_link(bench
     assert seconds > 0.95 * 2 * 4 * parameters * 7 / 8 / 0.004e9
 
 
+@pytest.mark.parametrize(
+    "flags", [[], ["--shard-ranks", 8, "--batch", 16], ["--lora-rank", 64], ["--freeze", "*.mlp.*,*.embed_tokens.*"]]
+)
+def test_the_plan_foresees_the_traffic_that_a_benchmark_counts(bench, flags):
+    nodes = ("--world", 8, "--node-ranks", 2, "--link-gbs", 10, "--network-gbs", 1, *flags)
+    planned, counted = bench("--plan", *nodes).summary, bench("--bench", *nodes).summary
+    for key in ("link_bytes_per_step", "network_bytes_per_step"):  # the plan leaves the small tensors out
+        assert planned[key] == pytest.approx(counted[key], rel=0.1)
+    assert planned["least_wait_seconds"] < planned["transfer_seconds"] < 1.1 * counted["wait_seconds"]
+
+
+def test_only_what_leaves_a_node_goes_at_the_networks_rate(bench):
+    def plan(node_ranks):
+        return bench("--plan", "--world", 8, "--node-ranks", node_ranks, "--network-gbs", 0.001)
+
+    one, four = plan(8), plan(2)
+    assert one.summary["network_bytes_per_step"] == 0 and "transfer_seconds" not in one.summary
+    # Half of the fp32 gradient is a rank's. It sends 3 / 4 of that off to be summed, and gets as much back.
+    parameters = int(re.search(r"([\d,]+) parameters", four.stdout)[1].replace(",", ""))
+    assert four.summary["network_bytes_per_step"] == pytest.approx(2 * 3 / 4 * 4 * parameters / 2, rel=0.05)
+    assert four.summary["transfer_seconds"] == pytest.approx(four.summary["network_bytes_per_step"] / 1e6, rel=1e-3)
+
+
 def test_the_profile_accounts_for_the_whole_step(bench):
     finished = bench("--bench", "--world", 2, "--profile")
     rows = re.findall(r"(?m)^  (\S.*?) +([\d.]+) +[\d.]+% +(\d+)", finished.stdout)

@@ -59,6 +59,8 @@ FLAGS = {
     "choice": (["--schedule", "step"], ["--schedule", "cosine", "step"]),
     "value-for-switch": (["--resume=yes"], ["--resume"]),
     "world-in-a-real-run": (["--world", 8], ["--world"]),
+    "network-in-a-real-run": (["--network-gbs", 45], ["--network-gbs", "--world"]),
+    "uneven-nodes": (["--plan", "--world", 12, "--node-ranks", 8], ["--node-ranks", "divisor"]),
     "link-in-a-real-run": (["--link-gbs", 350], ["--link-gbs"]),
     "more-shards-than-ranks": (["--shard-ranks", 2], ["--shard-ranks"]),
     "two-modes": (["--plan", "--bench"], ["--plan", "--bench"]),

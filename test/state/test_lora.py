@@ -14,7 +14,7 @@ import transformers
 from helpers import ROWS, SMALL, assert_tensors_close, edit_json, read_tensors
 from kill_and_resume import forget_finish
 from make_tiny_model import PRESETS
-from trainer import execute
+from trainer import ROOT, execute
 
 TRAINING = ("--lora-rank", 4, "--steps", 3, "--batch", 3, "--lr", 1e-2)
 MODULES = {
@@ -196,3 +196,23 @@ def test_adapters_that_would_change_meaning_are_refused(cpu, tmp_path, settings,
 def test_an_adapter_of_another_model_is_refused(cpu, tiny_model, tmp_path):
     adapter = lora_reference.write_adapter(tiny_model(ffn=64), tmp_path, 4)
     cpu.refuses(["gate_proj", "another model"], "--lora-from", adapter)
+
+
+def test_the_run_names_the_servers_that_cannot_load_its_adapter(cpu, model_copy):
+    def notes(*flags, **inputs):
+        run = cpu.train("--lora-rank", 2, "--steps", 0, "--no-merge", *flags, **inputs)
+        return " ".join(re.findall(r"(?m)^serving: (.*)", run.stdout)), run
+
+    default, _ = notes()
+    assert "SGLang" in default and "llama.cpp" in default
+    assert "SGLang" not in notes("--lora-modules", "out_proj")[0]
+    edit_json(
+        (even := model_copy()) / "config.json", lambda config: config["text_config"].update(linear_num_value_heads=1)
+    )
+    assert "llama.cpp" not in notes("--plan", model=even)[0]
+
+    advised = re.search(r"--lora-modules (\S+)", default)[1]
+    assert f"--lora-modules {advised}" in (ROOT / "docs/lora.md").read_text()
+    nothing, run = notes("--lora-modules", advised)
+    assert nothing == ""
+    assert {name.split(".")[-4] for name in read_tensors(run.out / "adapter")} == {"self_attn", "mlp"}

@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Compiles for what no test runs on. It needs no GPU.
+#
+#     dev/cuda_targets.sh oldest    the whole trainer, with conda-forge's CUDA 12.4 and NCCL 2.22
+#     dev/cuda_targets.sh 89 120    for those GPUs, the files that include code which depends on the target
+set -euo pipefail
+cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.."
+
+with_oldest_cuda() {
+    local toolkit=$PWD/build/cuda-12.4-toolkit
+    if ! command -v micromamba >/dev/null; then
+        echo "skipped CUDA 12.4: there is no micromamba to install it"
+        echo "0 passed, 0 failed, 1 skipped"
+        return
+    fi
+    [ -x "$toolkit/bin/nvcc" ] || micromamba create --yes --quiet --prefix "$toolkit" --channel conda-forge \
+        cuda-version=12.4 cuda-nvcc-impl cuda-cudart-static cuda-nvtx-dev libcublas-dev nccl=2.22
+    make BACKEND=cuda GPU_ARCH=90a CUDA_HOME="$toolkit" BUILD=build/cuda-12.4 program
+    build/cuda-12.4/train_qwen --version | grep 'CUDA 12.4'
+}
+
+# The lists of headers come from the build for Hopper.
+for_target() {
+    local build=build/cuda-bf16-sm$1 objects
+    make BACKEND=cuda GPU_ARCH=90a program
+    mapfile -t objects < <(grep -rlF "$(grep -rl __CUDA_ARCH kernels/cuda)" --include='*.d' build/cuda-bf16/kernels |
+        sed "s|^build/cuda-bf16|$build|; s|d$|o|")
+    echo "sm_$1: ${#objects[@]} files"
+    make BACKEND=cuda GPU_ARCH="$1" BUILD="$build" "${objects[@]:?found no file that depends on the target}"
+}
+
+[ $# != 0 ] || { echo "usage: dev/cuda_targets.sh oldest | GPU_ARCH..." >&2 && exit 2; }
+for what in "$@"; do
+    if [ "$what" = oldest ]; then with_oldest_cuda; else for_target "$what"; fi
+done
