@@ -829,6 +829,8 @@ static Block block_of(Model *model, Layer *layer, const Unit *unit, Pass pass) {
         if (layer->count[role] == 0) continue;
         b.linear[role] = unit_linear(&model->weights, unit, layer->first[role], layer->count[role]);
         b.linear[role].experts.first_row = b.a->routing.first_row;
+        // An expert is so narrow that casting its rows by columns would take longer than 8 bits save.
+        if (layer->has_experts && role >= GATE_UP) b.linear[role].format[PRODUCT_D_WEIGHT] = FORMAT_FLOATX;
         b.linear[role].adapter.hidden = &b.a->adapter_hidden[role];
         b.linear[role].adapter.hidden_is_kept = pass == PASS_RECOMPUTE;
         b.linear[role].adapter.d_hidden = &b.a->adapter_d_hidden[role];

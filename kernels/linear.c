@@ -87,7 +87,7 @@ void linear_backward_input(Result d_x, Tensor *d_y, const Linear *linear) {
     const bool casts = linear->format[PRODUCT_D_INPUT] != FORMAT_FLOATX;
     if (casts && linear->experts.count > 0) {
         cast_experts_by_columns(&w, linear->experts.count);
-    } else if (casts && linear->gradient.plain) {
+    } else if (casts && linear->gradient.plain && linear->format[PRODUCT_D_WEIGHT] != FORMAT_FLOATX) {
         prepare(d_y, FORM_BY_ROWS | FORM_BY_COLUMNS);  // one pass also makes the copy that the weight's gradient needs
     }
     product.a = operand_of(d_y, FORM_BY_ROWS, linear->format[product.direction]);

@@ -159,7 +159,6 @@ Linear unit_linear(const Weights *weights, const Unit *unit, int first, int coun
     const Operand by_rows = cast_group_operand(&weights->of_model.state, matrix->cast_group, whole.bytes);
     float *column_scales = by_rows.format == FORMAT_INT8 ? weights->column_scales : by_rows.scales;
     for (int direction = 0; direction < COUNT_OF(linear.format); direction++) linear.format[direction] = by_rows.format;
-    if (is_of_experts(matrix)) linear.format[PRODUCT_D_WEIGHT] = FORMAT_FLOATX;  // see multiply_grouped()
     linear.weight.by_rows = by_rows;
     linear.weight.by_columns = operand_in(by_rows.format, weights->by_columns, column_scales);
     linear.weight.ready = FORM_BY_ROWS;
