@@ -5,6 +5,14 @@
 
 static const char *const DIRECTIONS[] = {"forward", "d_input", "d_weight"};
 
+// So that a persistent kernel's blocks each take many tiles of a small problem.
+static void on_few_sms(const Action &check) {
+    const int before = sms_left_to_collectives();
+    leave_sms_to_collectives(gpu_properties().multiProcessorCount - 6);
+    check();
+    leave_sms_to_collectives(before);
+}
+
 // Sorted rows, given each expert's count of tokens. They lie in an array with room for more, as in a model.
 struct SortedRows {
     int count, used = 0, all;
@@ -247,7 +255,7 @@ CASES {
     add_case(SMALL, "experts' swiglu 37 x 328", [] { check_swiglu_ops(37, 328, FORMAT_FLOATX); });
     add_case(SMALL, "experts' swiglu, rounded 130 x 512", [] { check_swiglu_ops(130, 512, FORMAT_INT8_BLOCKS); });
     add_case(SMALL, "experts' cast 3 x 128 x 192", [] { check_cast(3, 128, 192); });
-    add_case(SMALL, "experts' cast 4 x 1216 x 64", [] { check_cast(4, 1216, 64); });
+    add_case(SMALL, "experts' cast 5 x 2112 x 320", [] { on_few_sms([] { check_cast(5, 2112, 320); }); });
     add_case(LARGE, "experts' cast 256 x 1024 x 2048", [] { check_cast(256, 1024, 2048); });
     add_case(LARGE, "experts' cast 256 x 2048 x 512", [] { check_cast(256, 2048, 512); });
 
@@ -268,9 +276,11 @@ CASES {
         for (Format format : {FORMAT_FLOATX, FORMAT_INT8}) {
             for (Direction direction : {PRODUCT_FORWARD, PRODUCT_D_INPUT}) {
                 if (format == FORMAT_INT8 && s.k % ROTATION != 0) continue;
-                add_case(SMALL,
-                         text("grouped %s %s, %s", format ? "int8" : "bf16", DIRECTIONS[direction], shape.c_str()),
-                         [=] { check_rows(SortedRows(s.tokens), format, direction, s.n, s.k, s.lora_rank); });
+                add_case(
+                    SMALL, text("grouped %s %s, %s", format ? "int8" : "bf16", DIRECTIONS[direction], shape.c_str()),
+                    [=] {
+                        on_few_sms([&] { check_rows(SortedRows(s.tokens), format, direction, s.n, s.k, s.lora_rank); });
+                    });
             }
         }
         if (s.lora_rank == 0)

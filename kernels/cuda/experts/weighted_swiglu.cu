@@ -37,7 +37,7 @@ static __global__ void backward_kernel(bf16 *d_gate_up, bf16 *hidden, RowWeights
     if (at.row >= rows) return;
     const WeightedSpan<KEPT> span = {kept, weights, width, at.column};
     const Packed d = load_packed(d_hidden + (size_t)at.row * width + span.at(at.row).column);
-    span.store_gradients(d_gate_up, hidden, at.row, d, span.load(at.row));
+    span.store_weight_gradient(at.row, lane_sum(span.store_gradients(d_gate_up, hidden, at.row, d, span.load(at.row))));
 }
 
 static bool is_rounded(Operand kept) {

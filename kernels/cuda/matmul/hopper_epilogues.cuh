@@ -49,21 +49,32 @@ struct Finisher {
         *(Packed *)to = values;
     }
 
-    // For epilogues that read memory: a warp takes a row, and loads its next BATCH rows while it works on these.
+    // For epilogues that read memory: a warp takes BATCH rows, and loads its next ones while it works on these. To wait
+    // for one load is to wait for all that have started, so it takes a whole batch before it starts the next.
     template <typename Load, typename Work>
-    DEVICE void for_each_row(int top, Load load, Work work) {
+    DEVICE void for_each_batch(int top, Load load, Work work) {
         constexpr int STRIDE = FINISHING_WARPS * BATCH;
         const int rows = min(TILE_M, bottom - top);
-        decltype(load(0)) next[BATCH];
-        UNROLLED for (int b = 0; b < BATCH; b++) next[b] = load(top + min(warp * BATCH + b, rows - 1));
+        decltype(load(0)) loaded[BATCH], next[BATCH];
+        auto start_loading = [&](int first) {
+            UNROLLED for (int b = 0; b < BATCH; b++) next[b] = load(top + min(first + b, rows - 1));
+        };
+        start_loading(warp * BATCH);
 #pragma unroll 1
         for (int first = warp * BATCH; first < rows; first += STRIDE) {
-            UNROLLED for (int b = 0; b < BATCH; b++) {
-                const auto loaded = next[b];
-                if (first + STRIDE + b < rows) next[b] = load(top + first + STRIDE + b);
-                if (first + b < rows) work(top + first + b, tile.at(first + b, lane), loaded);
-            }
+            UNROLLED for (int b = 0; b < BATCH; b++) loaded[b] = next[b];
+            if (first + STRIDE < rows) start_loading(first + STRIDE);
+            work(first, loaded);
         }
+    }
+
+    template <typename Load, typename Work>
+    DEVICE void for_each_row(int top, Load load, Work work) {
+        for_each_batch(top, load, [&](int first, const auto &loaded) {
+            UNROLLED for (int b = 0; b < BATCH; b++) {
+                if (top + first + b < bottom) work(top + first + b, tile.at(first + b, lane), loaded[b]);
+            }
+        });
     }
 
     template <bool ADD>
@@ -82,14 +93,19 @@ struct Finisher {
     template <Format KEPT>
     DEVICE void swiglu_rows(int top, int left) {
         const unsigned width = ending.columns, vector = lane % 16, column = left + vector * VECTOR;
-        for (int r = 2 * warp + lane / 16; r < TILE_M; r += 2 * FINISHING_WARPS) {
+        auto weight_of = [&](int r) {
+            return WEIGHTED && top + r < bottom ? __ldg(ending.weights.values + top + r) : 0;
+        };
+        float next_weight = weight_of(2 * warp + lane / 16);
+        for (int r = 2 * warp + lane / 16; r < (WEIGHTED ? min(TILE_M, bottom - top) : TILE_M);
+             r += 2 * FINISHING_WARPS) {
             const unsigned row = top + r;
+            const float weight = next_weight;
+            next_weight = weight_of(r + 2 * FINISHING_WARPS);
             const bool exists = row < bottom && column < width;
             Packed gate = {}, up = {};
             if (exists) gate = tile.at(r, vector), up = tile.at(r, 16 + vector);
-            const Packed hidden = WEIGHTED
-                                      ? weighted_swiglu_of(gate, up, exists ? __ldg(ending.weights.values + row) : 0)
-                                      : swiglu_of(gate, up);
+            const Packed hidden = WEIGHTED ? weighted_swiglu_of(gate, up, weight) : swiglu_of(gate, up);
             KeptPlace<KEPT>{ending.gate_up, row, column, width}.store(gate, up, exists);
             if (exists && ending.out) store(ending.out + (size_t)row * width + column, hidden, of_out);
         }
@@ -100,10 +116,16 @@ struct Finisher {
         if (left >= ending.columns) return;
         const WeightedSpan<KEPT> span = {ending.gate_up, ending.weights, (unsigned)ending.columns,
                                          (unsigned)left + lane * VECTOR};
-        for_each_row(
+        for_each_batch(
             top, [&](int row) { return span.load(row); },
-            [&](int row, Packed d_hidden, const auto &loaded) {
-                span.store_gradients(ending.d_gate_up, ending.out, row, d_hidden, loaded);
+            [&](int first, const auto &loaded) {
+                float sums[BATCH];  // an expert's rows are whole batches
+                UNROLLED for (int b = 0; b < BATCH; b++) {
+                    sums[b] = span.store_gradients(ending.d_gate_up, ending.out, top + first + b,
+                                                   tile.at(first + b, lane), loaded[b]);
+                }
+                UNROLLED for (float &sum : sums) sum = lane_sum(sum);
+                UNROLLED for (int b = 0; b < BATCH; b++) span.store_weight_gradient(top + first + b, sums[b]);
             });
     }
 
