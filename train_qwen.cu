@@ -63,7 +63,7 @@
 #include "lib/run/run_data.h"
 #include "lib/run/self_check.h"
 #include "lib/run/traffic.h"
-#include "lib/state/activations.h"
+#include "lib/state/bands.h"
 #include "lib/state/load.h"
 #include "lib/state/saved_inputs.h"
 
@@ -410,7 +410,7 @@ static void lay_out_mlp(Mlp *a, ActivationTable *memory, int F, bool is_weighted
         {&a->d_gate_up, 2 * F, 0,            backward, backward,   NEVER_KEPT},
     };
     // clang-format on
-    activations_add_tensors(memory, tensors, COUNT_OF(tensors));
+    activations_add_wide_tensors(memory, tensors, COUNT_OF(tensors), band_rows_for(memory, is_weighted));
     if (rounded) activations_add_rounded(memory, &a->gate_up, kept_as, IN_BOTH_MLP, KEEP_GATE_UP);
     if (gate_up_life & backward) a->d_gate_up.plain = a->gate_up.plain;  // each gradient overwrites its own value
     const size_t weight_bytes = is_weighted ? (size_t)memory->max_rows * row_weight_parts(F) * sizeof(float) : 0;
@@ -598,14 +598,14 @@ static void mlp_backward_to_normed(const Block *b, int next_unit) {
     linear_backward_input(weighted(d_swiglu, b->a->shared_weights, m->d_weights), &s->d_residual, &b->linear[DOWN]);
     // Until about now, the link between the GPUs was busy with the gradient of the layer above.
     unit_prefetch(&b->model->weights, next_unit);
-    linear_backward_weight(&b->linear[DOWN], EPILOGUE_STORE, &s->d_residual, &m->hidden);
+    linear_backward_weight(&b->linear[DOWN], band_epilogue(&b->layer->memory), &s->d_residual, &m->hidden);
     linear_backward_input(store_into(&s->branch), &m->d_gate_up, &b->linear[GATE_UP]);
 }
 
 static void mlp_backward(const Block *b, int next_unit) {
     mlp_backward_to_normed(b, next_unit);
     norm_backward(b, &b->a->middle, MLP_NORM);
-    linear_backward_weight(&b->linear[GATE_UP], EPILOGUE_STORE, &b->a->mlp.d_gate_up, &b->s->normed);
+    linear_backward_weight(&b->linear[GATE_UP], band_epilogue(&b->layer->memory), &b->a->mlp.d_gate_up, &b->s->normed);
 }
 
 // A MIXTURE has E small MLPs, the experts, and a router sends each row to k of them. Qwen3.5 adds one that all share:
@@ -860,14 +860,15 @@ static void layer_forward(const Block *b, const Layer *below, int next_unit) {
     // A long product comes next, which leaves the memory's bandwidth to the transfer.
     unit_prefetch(&b->model->weights, next_unit);
     mixer_forward(b);
-    enter(b, IN_MLP);
-    add_and_norm_forward(b, &b->a->middle, &b->a->input, MLP_NORM);
-    (b->layer->has_experts ? mixture_forward : mlp_forward)(b);
+    while (next_band(&b->layer->memory, b->pack->rows)) {  // just one, unless the pack is very long
+        enter(b, IN_MLP);
+        add_and_norm_forward(b, &b->a->middle, &b->a->input, MLP_NORM);
+        (b->layer->has_experts ? mixture_forward : mlp_forward)(b);
+    }
 }
 
-// Repeats as much of the forward pass as the layer did not keep.
-static void layer_recompute(const Block *b) {
-    const Keep keep = b->layer->memory.keep;
+// These two repeat as much of the forward pass as the layer did not keep.
+static void mixer_recompute(const Block *b, Keep keep) {
     enter(b, IN_MIXER);
     if (!(keep & KEEP_MIXER)) {
         norm_forward(b, &b->a->input, MIXER_NORM);
@@ -877,6 +878,9 @@ static void layer_recompute(const Block *b) {
     } else if (!(keep & KEEP_MIXING)) {
         convolve_and_mix(b);
     }
+}
+
+static void mlp_recompute(const Block *b, Keep keep) {
     enter(b, IN_MLP);
     if (!(keep & KEEP_MIXER)) {
         add_and_norm_forward(b, &b->a->middle, &b->a->input, MLP_NORM);
@@ -887,15 +891,14 @@ static void layer_recompute(const Block *b) {
 }
 
 static void layer_backward(const Block *b, int next_unit) {
-    layer_recompute(b);
-    enter(b, IN_MLP_BACKWARD);
-    (b->layer->has_experts ? mixture_backward : mlp_backward)(b, next_unit);
-    enter(b, IN_MIXER_BACKWARD);
-    if (b->layer->is_attention) {
-        self_attention_backward(b);
-    } else {
-        delta_net_backward(b);
+    mixer_recompute(b, b->layer->memory.keep);
+    while (next_band(&b->layer->memory, b->pack->rows)) {
+        mlp_recompute(b, b->layer->memory.keep);
+        enter(b, IN_MLP_BACKWARD);
+        (b->layer->has_experts ? mixture_backward : mlp_backward)(b, next_unit);
     }
+    enter(b, IN_MIXER_BACKWARD);
+    (b->layer->is_attention ? self_attention_backward : delta_net_backward)(b);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -1222,7 +1225,7 @@ static Plan plan_model(Model *model, const Options *options, const Device *devic
     needs.first_layer = model->lowest_trained, needs.n_layers = c->n_layers - model->lowest_trained;
     Rehearsal rehearsal = {lay_out_model, model};
     Plan plan = plan_memory(options, device, needs, rehearsal);
-    plan_print(&plan, options->plan);
+    plan_print(&plan, options->plan), offload_print(&plan, options->plan);
     return plan;
 }
 

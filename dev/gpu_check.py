@@ -39,7 +39,7 @@ EMULATED_WORST_RATIO = 2.5  # of any one tensor's, to its own in the emulation o
 LIGHT8 = ("--recompute", "light8")
 OFFLOAD_ALL = ("--offload", "weights,optimizer,inputs")
 LONG_TOKENS = 131072
-# In such a pack, the first product of each block has over 2^31 elements, and the MLP's over 2^32.
+# In such a pack each mixer's first product has over 2^31 elements, and the MLP takes four bands.
 BROAD_QWEN = replace(PRESETS["wide"], layers=3, attention_interval=2, hidden=256, heads=32, key_heads=18)
 NARROW_QWEN = replace(PRESETS["qwen3_5"], layers=2, attention_interval=2, heads=1, kv_heads=1, key_heads=1)
 BALANCING = ("--balance-loss", 0.1)
@@ -370,10 +370,9 @@ def check_long_pack(part: Part) -> str:
         )
         errors = check_model.Errors.between(long, short)
         worst = max(errors.gradients, key=lambda name: errors.gradients[name])
-        summaries.append(
-            f"{'INT8' if mode else 'bf16'}: the loss within {errors.loss:.1e}, {worst} within {errors.gradients[worst]:.1e}"
-        )
-        require(errors.loss <= 1e-3 and errors.gradients[worst] <= limit, summaries[-1])
+        precision, error = "INT8" if mode else "bf16", errors.gradients[worst]
+        summaries.append(f"{precision}: the loss within {errors.loss:.1e}, the worst gradient {error:.1e}: {worst}")
+        require(errors.loss <= 1e-3 and error <= limit, summaries[-1])
     return "\n".join(summaries)
 
 

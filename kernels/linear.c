@@ -13,11 +13,11 @@ static Operand operand_of(Tensor *x, unsigned form, Format format) {
 static int adapter_width(const Linear *linear) { return linear->adapter.blocks.n_blocks * linear->adapter.blocks.rank; }
 
 static void narrow_product(const Linear *linear, floatX *out, floatX *a, floatX *b, int m, int n, int k,
-                           Direction direction) {
+                           Direction direction, bool adds) {
     if (linear->experts.count > 0) {
-        multiply_grouped(out, plain_operand(a), plain_operand(b), m, n, k, direction, false, linear->experts);
+        multiply_grouped(out, plain_operand(a), plain_operand(b), m, n, k, direction, adds, linear->experts);
     } else {
-        multiply(out, plain_operand(a), plain_operand(b), m, n, k, direction, false);
+        multiply(out, plain_operand(a), plain_operand(b), m, n, k, direction, adds);
     }
 }
 
@@ -29,7 +29,7 @@ static Addend adapter_forward(const Tensor *x, const Linear *linear) {
     adapter_spread(adapter->block_diagonal, adapter->b, adapter->blocks);
     if (!adapter->hidden_is_kept) {
         narrow_product(linear, adapter->hidden->plain, x->plain, adapter->a, x->rows, width, x->columns,
-                       PRODUCT_FORWARD);
+                       PRODUCT_FORWARD, false);
     }
     return (Addend){adapter->hidden->plain, adapter->block_diagonal, width};
 }
@@ -40,7 +40,7 @@ static floatX *adapter_d_hidden(const Tensor *d_y, const Linear *linear) {
     if (!adapter->d_hidden->ready) {
         adapter_spread(adapter->block_diagonal, adapter->b, adapter->blocks);
         narrow_product(linear, adapter->d_hidden->plain, d_y->plain, adapter->block_diagonal, d_y->rows,
-                       adapter_width(linear), d_y->columns, PRODUCT_D_INPUT);
+                       adapter_width(linear), d_y->columns, PRODUCT_D_INPUT, false);
         adapter->d_hidden->ready = FORM_PLAIN;
     }
     return adapter->d_hidden->plain;
@@ -52,14 +52,19 @@ static Addend adapter_backward_input(const Tensor *d_y, const Linear *linear) {
     return width == 0 ? (Addend){0} : (Addend){adapter_d_hidden(d_y, linear), linear->adapter.a, width};
 }
 
-static void adapter_backward_weights(const Linear *linear, const Tensor *d_y, const Tensor *x) {
+static void adapter_backward_weights(const Linear *linear, bool adds, const Tensor *d_y, const Tensor *x) {
     const Adapter *adapter = &linear->adapter;
     const int width = adapter_width(linear);
     if (width == 0) return;
     narrow_product(linear, adapter->d_a, adapter_d_hidden(d_y, linear), x->plain, width, x->columns, x->rows,
-                   PRODUCT_D_WEIGHT);
+                   PRODUCT_D_WEIGHT, adds);
+    if (adds) {  // to the sum so far, without the scale that adapter_collect() gives it
+        AdapterBlocks unscaling = adapter->blocks;
+        unscaling.scale = 1 / unscaling.scale;
+        adapter_spread(adapter->block_diagonal, adapter->d_b, unscaling);
+    }
     narrow_product(linear, adapter->block_diagonal, d_y->plain, adapter->hidden->plain, d_y->columns, width, x->rows,
-                   PRODUCT_D_WEIGHT);
+                   PRODUCT_D_WEIGHT, adds);
     adapter_collect(adapter->d_b, adapter->block_diagonal, adapter->blocks);
 }
 
@@ -96,7 +101,7 @@ void linear_backward_input(Result d_x, Tensor *d_y, const Linear *linear) {
 }
 
 void linear_backward_weight(const Linear *linear, Epilogue store_or_add, Tensor *d_y, Tensor *x) {
-    adapter_backward_weights(linear, d_y, x);
+    adapter_backward_weights(linear, store_or_add == EPILOGUE_ADD, d_y, x);
     Tensor d_w = linear->gradient;
     if (!d_w.plain) return;
     Product product = {.m = out_width(linear), .n = d_w.columns, .k = x->rows, .direction = PRODUCT_D_WEIGHT};

@@ -2,42 +2,13 @@
 
 #include <math.h>
 #include <stdlib.h>
-#include <strings.h>
 
-#include "lib/base/host_memory.h"
 #include "lib/ranks/ranks.h"
-#include "lib/run/topology.h"
 
 #define GIB 0x1p30
 #define USUAL_BUS_RATE 40e9  // PCIe 5 with 16 lanes, with room to spare
 
-static const char *const kind_names[N_OFFLOADS] = {"inputs", "weights", "optimizer"};
 static const char *const kind_words[N_OFFLOADS] = {"saved inputs", "frozen weights", "optimizer state"};
-
-int offload_parse(const char *text) {
-    if (strcasecmp(text, "auto") == 0) return OFFLOAD_AUTO;
-    if (strcasecmp(text, "none") == 0) return 0;
-    char *names = format_text("%s", text), *rest = NULL;
-    int set = 0, kind = 0;
-    for (char *name = strtok_r(names, ", ", &rest); name && kind < N_OFFLOADS; name = strtok_r(NULL, ", ", &rest)) {
-        for (kind = 0; kind < N_OFFLOADS && strcasecmp(name, kind_names[kind]) != 0;) kind++;
-        set |= 1 << kind;
-    }
-    free(names);
-    if (set == 0 || kind == N_OFFLOADS) {
-        fail_input("--offload: expected auto, none, or a list out of weights,optimizer,inputs; found \"%s\".", text);
-    }
-    return set;
-}
-
-// A benchmark with --world is one process, and allocates for one rank.
-Host offload_host(const Options *options) {
-    const double given = options->host_gib * GIB, found = (double)host_available_bytes();
-    const double bytes = given <= 0 ? found : options->plan ? given : fmin(given, found);
-    if (options->plan && options->world) return (Host){bytes, topology_node_ranks(options)};
-    const int ranks = (int)-ranks_minimum(-ranks_on_node());
-    return (Host){ranks * ranks_minimum(bytes / ranks_on_node()), ranks};
-}
 
 // ---------------------------------------------------------------------------------------------------------------------
 // The plan

@@ -1,4 +1,4 @@
-// Offloading as the user sees it: the flag, the host's room, what a plan costs, and whether the bus keeps up. plan.c
+// Offloading as the user sees it: what a plan costs, and whether the bus keeps up. plan.c
 // chooses what goes, and lib/state/fsdp.c moves it.
 #pragma once
 
@@ -6,13 +6,6 @@
 #include "lib/state/weights.h"
 
 BEGIN_C_LINKAGE
-
-// The value of --offload: a set with a bit for each Offload, or this. It refuses any other word.
-#define OFFLOAD_AUTO (-1)
-int offload_parse(const char *text);
-
-// The host that is planned for: of all nodes, that with the least for each rank. Every rank calls it.
-Host offload_host(const Options *options);
 
 // What a plan offloads and what that costs. It prints nothing for a run that keeps to the GPU unasked.
 void offload_print(const Plan *plan, bool with_parts);

@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <math.h>
 #include <stdlib.h>
+#include <strings.h>
 
 #include "lib/base/files.h"
 #include "lib/base/version.h"
@@ -12,7 +13,6 @@
 #include "lib/ranks/transport.h"
 #include "lib/run/checkpoint_folder.h"
 #include "lib/run/config_file.h"
-#include "lib/run/offload.h"
 
 #define MAX_TOKENS (1 << 20)
 #define MAX_RANKS 4096
@@ -153,6 +153,23 @@ void options_set(Options *options, const char *name, const char *value) {
     flag_set(&options->flags[flag_find(options->flags, options->n_flags, name) - options->flags], value);
 }
 
+int options_offload(const Options *options) {
+    const char *text = options->offload, *kind_names[N_OFFLOADS] = {"inputs", "weights", "optimizer"};
+    if (strcasecmp(text, "auto") == 0) return OFFLOAD_AUTO;
+    if (strcasecmp(text, "none") == 0) return 0;
+    char *names = format_text("%s", text), *rest = NULL;
+    int set = 0, kind = 0;
+    for (char *name = strtok_r(names, ", ", &rest); name && kind < N_OFFLOADS; name = strtok_r(NULL, ", ", &rest)) {
+        for (kind = 0; kind < N_OFFLOADS && strcasecmp(name, kind_names[kind]) != 0;) kind++;
+        set |= 1 << kind;
+    }
+    free(names);
+    if (set == 0 || kind == N_OFFLOADS) {
+        fail_input("--offload: expected auto, none, or a list out of weights,optimizer,inputs; found \"%s\".", text);
+    }
+    return set;
+}
+
 // Takes `value`, and frees it.
 static void take_lora_flag(Options *options, const char *name, char *value, bool same_as_given) {
     if (option_given(options, name) && !same_as_given) {
@@ -203,7 +220,7 @@ static void check_emulation(const Options *o) {
 
 static void check_combination(const Options *o) {
     if (o->eval_only) check_eval_only(o);
-    offload_parse(o->offload);
+    options_offload(o);
     if (o->freeze && o->lora_from)
         fail_input("--freeze: the adapter of --lora-from decides what trains. Leave it out.");
     const char *modes[] = {"plan", "bench", "show-pack", "export-from", "self-check"}, *mode = NULL;

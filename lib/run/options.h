@@ -45,7 +45,7 @@ typedef struct {
     int recompute, shard_ranks;  // shard_ranks 0: the planner chooses
     bool share_gpu;
     double gpu_gib, host_gib;
-    const char *offload;  // see offload_parse()
+    const char *offload;  // see options_offload()
 
     const char *dump_grads, *export_from;
     int show_pack, world, bench_length;  // world 0: the ranks that were started
@@ -62,6 +62,10 @@ bool options_parse(Options *options, int argc, char **argv);
 static inline Format options_format(const Options *o) {
     return o->int8 ? FORMAT_INT8 : o->fp8 ? FORMAT_E4M3 : FORMAT_FLOATX;
 }
+// The value of --offload: a set with a bit for each Offload, or this. It refuses any other word.
+#define OFFLOAD_AUTO (-1)
+int options_offload(const Options *options);
+
 bool option_given(const Options *options, const char *name);
 void options_set(Options *options, const char *name, const char *value);  // as if given
 void options_require_data(const Options *options);

@@ -4,10 +4,10 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "lib/base/host_memory.h"
 #include "lib/base/version.h"
 #include "lib/ranks/placement.h"
 #include "lib/ranks/ranks.h"
-#include "lib/run/offload.h"
 #include "lib/run/topology.h"
 
 #define GIB 0x1p30
@@ -53,12 +53,21 @@ static size_t memory_budget(const Options *options, const Device *device) {
     return (size_t)(ranks_minimum(fmax(gib, 0)) * GIB);
 }
 
+// Of all nodes, that with the least for each rank. A benchmark with --world is one process, and allocates for one rank.
+static Host find_host(const Options *options) {
+    const double given = options->host_gib * GIB, found = (double)host_available_bytes();
+    const double bytes = given <= 0 ? found : options->plan ? given : fmin(given, found);
+    if (options->plan && options->world) return (Host){bytes, topology_node_ranks(options)};
+    const int ranks = (int)-ranks_minimum(-ranks_on_node());
+    return (Host){ranks * ranks_minimum(bytes / ranks_on_node()), ranks};
+}
+
 typedef struct {
     Rehearsal rehearsal;
     size_t floatx_bytes, budget;
     size_t least_collective_bytes;  // that have been allocated already
     Host host;
-    int offload;  // see offload_parse()
+    int offload;  // see options_offload()
 } Planner;
 
 static size_t device_bytes(const Planner *planner, const Plan *plan) {
@@ -212,7 +221,7 @@ static int fewest_ranks_that_fit(Planner planner, Sizing least, const Options *o
 static char *advice(const Planner *planner, const Plan *plan, const Options *options) {
     Planner unasked = *planner;
     unasked.offload = OFFLOAD_AUTO;
-    const bool auto_fits = offload_parse(options->offload) != OFFLOAD_AUTO && would_fit(&unasked, plan->sizing);
+    const bool auto_fits = options_offload(options) != OFFLOAD_AUTO && would_fit(&unasked, plan->sizing);
     if (auto_fits && planner->offload != 0) return format_text("It fits with --offload auto.");
     const char *or_offload = auto_fits ? " It also fits with --offload auto." : "";
 
@@ -273,7 +282,7 @@ Plan plan_memory(const Options *options, const Device *device, Sizing needs, Reh
     }
     Planner planner = {rehearsal, device->is_gpu ? sizeof(bf16) : sizeof(floatX),
                        .budget = memory_budget(options, device)};
-    planner.host = offload_host(options), planner.offload = offload_parse(options->offload);
+    planner.host = find_host(options), planner.offload = options_offload(options);
     // The CPU's memory is the host's already, unless --gpu-gib has it play a GPU.
     if (planner.offload == OFFLOAD_AUTO && !device->is_gpu && options->gpu_gib <= 0) planner.offload = 0;
     int ranks = options->world ? options->world : rank_count();
@@ -356,7 +365,6 @@ void plan_print(const Plan *plan, bool with_parts) {
         size_t bytes = plan->counted.size[part];
         say("  %-27s %8.2f GiB %18s bytes", parts[part], (double)bytes / GIB, with_commas(bytes).text);
     }
-    offload_print(plan, with_parts);
 }
 
 void plan_print_json(const Plan *plan, uint64_t disk_bytes, int packs, double fill, char *traffic) {

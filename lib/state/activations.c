@@ -37,8 +37,13 @@ static void *take(ActivationTable *table, Pooled wanted, Keep kept_by) {
     return arena_take_at(table->arena, PART_SCRATCH, wanted.offset, wanted.bytes);
 }
 
+static size_t rows_of_form(const ActivationTable *table, const Tensor *tensor, Keep kept_by) {
+    return table->keep & kept_by ? table->max_rows : tensor->rows;
+}
+
 static void *take_form(ActivationTable *table, Tensor *tensor, unsigned form, Phases life, Keep kept_by) {
-    const size_t bytes = elements_of(tensor) * (form == FORM_PLAIN ? table->arena->floatx_bytes : 1);
+    const size_t element_bytes = form == FORM_PLAIN ? table->arena->floatx_bytes : 1;
+    const size_t bytes = rows_of_form(table, tensor, kept_by) * tensor->columns * element_bytes;
     return take(table, (Pooled){0, bytes, life, tensor, form}, kept_by);
 }
 
@@ -61,14 +66,24 @@ static void add_copies(ActivationTable *table, const TensorRow *row) {
     tensor->by_columns = take_copy(table, tensor, FORM_BY_COLUMNS, table->trains ? row->by_columns : 0, fp8_scale);
 }
 
-void activations_add_tensors(ActivationTable *table, const TensorRow *rows, int count) {
+static void add_tensors(ActivationTable *table, const TensorRow *rows, int count, int max_rows) {
     for (const TensorRow *row = rows; row < rows + count; row++) {
         if (table->n_tensors == MAX_BUFFERS) fail_run("a table has too many tensors. This is a bug in train_qwen.");
+        table->is_wide[table->n_tensors] = max_rows < table->max_rows;
         Tensor *tensor = table->tensors[table->n_tensors++] = row->tensor;
-        *tensor = (Tensor){.rows = table->max_rows, .columns = row->columns};
+        *tensor = (Tensor){.rows = max_rows, .columns = row->columns};
         tensor->plain = take_form(table, tensor, FORM_PLAIN, row->plain, row->kept_by);
         if (table->format != FORMAT_FLOATX && (row->by_rows || row->by_columns)) add_copies(table, row);
     }
+}
+
+void activations_add_tensors(ActivationTable *table, const TensorRow *rows, int count) {
+    add_tensors(table, rows, count, table->max_rows);
+}
+
+void activations_add_wide_tensors(ActivationTable *table, const TensorRow *rows, int count, int band_rows) {
+    table->band_rows = MIN(band_rows, table->max_rows);
+    add_tensors(table, rows, count, table->band_rows);
 }
 
 void activations_add_buffers(ActivationTable *table, const BufferRow *rows, int count) {
@@ -79,7 +94,7 @@ void activations_add_buffers(ActivationTable *table, const BufferRow *rows, int 
 }
 
 void activations_add_rounded(ActivationTable *table, Tensor *tensor, Format format, Phases life, Keep kept_by) {
-    const size_t n_scales = (size_t)table->max_rows * 2 * CEIL_DIV(tensor->columns / 2, kept_block(format));
+    const size_t n_scales = rows_of_form(table, tensor, kept_by) * kept_scales_a_row(tensor, format);
     void *bytes = take_form(table, tensor, FORM_BY_ROWS, life, kept_by);
     float *scales = take(table, (Pooled){.bytes = n_scales * kept_scale_bytes(format), .life = life}, kept_by);
     tensor->by_rows = operand_in(format, bytes, scales);
@@ -94,6 +109,7 @@ static void forget(Tensor *tensor, unsigned form) {
 
 void activations_enter(const ActivationTable *table, Phases phase, int rows) {
     const Phases before = phase == IN_HEAD ? 0 : phase >> 1;
+    if (table->band.rows > 0) rows = table->band.rows;
     for (; table; table = table->common) {
         const int own_rows = table->sorts.experts ? sorted_rows(table->sorts, rows) : rows;
         for (int t = 0; t < table->n_tensors; t++) table->tensors[t]->rows = own_rows;

@@ -62,8 +62,14 @@ typedef struct {
     unsigned form;
 } Pooled;
 
+// The rows that a table's tensors stand for at present: see bands.h.
+typedef struct {
+    int first, rows;                  // no rows: the whole pack
+    unsigned ready[2 * MAX_BUFFERS];  // of the table's tensors and the common ones, before the first band
+} Band;
+
 typedef struct ActivationTable {
-    Arena *arena;                          // while it is being filled
+    Arena *arena;                          // that it was filled from
     const struct ActivationTable *common;  // whose buffers this one's must avoid; NULL for the model's
     int max_rows;
     Keep keep;
@@ -71,7 +77,11 @@ typedef struct ActivationTable {
     bool trains;        // the products' weights. If not, no tensor has a copy by columns
     RouterShape sorts;  // zeros, unless its tensors are sorted by expert
 
+    int band_rows;  // the most that a band has; 0 if the table has no wide tensors
+    Band band;
+
     Tensor *tensors[MAX_BUFFERS];
+    bool is_wide[MAX_BUFFERS];
     Pooled pooled[MAX_BUFFERS];
     int n_tensors, n_pooled;
 } ActivationTable;
@@ -84,13 +94,19 @@ void activations_begin_layer(ActivationTable *table, const ActivationTable *comm
 void activations_begin_sorted(ActivationTable *table, const ActivationTable *layer, RouterShape shape);
 
 void activations_add_tensors(ActivationTable *table, const TensorRow *rows, int count);
+// For tensors that are used within a band only. Their forms have `band_rows` rows, unless they are kept.
+void activations_add_wide_tensors(ActivationTable *table, const TensorRow *rows, int count, int band_rows);
 void activations_add_buffers(ActivationTable *table, const BufferRow *rows, int count);
+
+static inline size_t kept_scales_a_row(const Tensor *tensor, Format format) {
+    return 2 * (size_t)CEIL_DIV(tensor->columns / 2, kept_block(format));
+}
 
 // Gives a tensor a small copy in `format`, which its writer makes for the backward pass: see swiglu_forward().
 void activations_add_rounded(ActivationTable *table, Tensor *tensor, Format format, Phases life, Keep kept_by);
 
-// Starts a phase for a pack of `rows` rows, in a table and in its common one. Forms whose life begins are not ready,
-// and the CPU fills them with NaN: so a wrong lifetime in a table fails the tests.
+// Starts a phase for a pack of `rows` rows, or for the present band, in a table and in its common one. Forms whose life
+// begins are not ready, and the CPU fills them with NaN: so a wrong lifetime in a table fails the tests.
 void activations_enter(const ActivationTable *table, Phases phase, int rows);
 
 END_C_LINKAGE

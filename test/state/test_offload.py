@@ -10,7 +10,7 @@ import pytest
 from checkpoint_files import checkpoint
 from helpers import FOR_INT8, ROWS, SMALL, assert_one_message
 from make_tiny_model import PRESETS, model_config
-from trainer import execute
+from trainer import execute, random_pairs
 
 ALL = ("--offload", "weights,optimizer,inputs")
 LORA = ("--lora-rank", 4)
@@ -47,13 +47,26 @@ def offloaded(finished):
         (DEEP, ["--freeze", "*.embed_tokens.*,*.layers.0.*,*.layers.3.*,*.up_proj.*"], None, "inputs state weights"),
         (DEEP, ["--fp8"], None, "inputs state"),
         (DEEP_INT8, ["--int8"], None, "inputs state"),
+        (DEEP_INT8, ["--int8", "--batch", 3], 2, "inputs state"),
         (DEEP_INT8, ["--int8", *LORA, "--shard-ranks", 3], 3, "inputs state weights"),
         (DEEP, ["--batch", 2], 2, "state"),  # the inputs lie in idle gradients
         (DEEP, ["--freeze", "*.mlp.*,*.layers.2.*", "--shard-ranks", 1], 2, "inputs state weights"),
         (EXPERTS, [], None, "inputs state"),
         (EXPERTS, [*LORA], None, "inputs state weights"),
     ],
-    ids=["full", "tied-lora", "frozen", "fp8", "int8", "int8-lora-3", "sharded", "replicas", "experts", "experts-lora"],
+    ids=[
+        "full",
+        "tied-lora",
+        "frozen",
+        "fp8",
+        "int8",
+        "int8-2",
+        "int8-lora-3",
+        "sharded",
+        "replicas",
+        "experts",
+        "experts-lora",
+    ],
 )
 def test_offloading_keeps_the_bits(cpu_bf16, tiny_model, spec, flags, ranks, kinds):
     inputs = {"model": tiny_model(spec), "ranks": ranks}
@@ -72,6 +85,13 @@ def test_a_run_resumes_with_or_without_it(cpu_bf16, tiny_model, tmp_path, first)
     assert resumed.series("resumed_from") == [1]
     assert bool(offloaded(resumed)) != bool(first)
     assert bits(resumed) == bits(whole)
+
+
+def test_preferences_can_load_a_reference_into_the_host(cpu_bf16, tiny_model):
+    pairs = random_pairs([(5, 9, 3), (12, 4, 20), (7, 7, 8)], SMALL.vocabulary)
+    flags = (*LORA, "--steps", 2, "--save-every", 2, "--reference", tiny_model(DEEP, seed=1))
+    inputs = {"model": tiny_model(DEEP), "rows": pairs, "val": pairs}
+    assert bits(cpu_bf16.train(*flags, *ALL, **inputs)) == bits(cpu_bf16.train(*flags, **inputs))
 
 
 def needed_bytes(trainer, *flags, **inputs):
