@@ -20,20 +20,23 @@ static Traffic unit_traffic(const State *state, int u, size_t floatx_bytes, int 
     return sum;
 }
 
-// Units stand in the order of the forward pass. The backward pass gathers its layers again, except the top one.
+// Units stand in the order of the forward pass, and then come their frozen parts. The backward pass gathers its layers
+// again, except the top one.
 static Traffic step_traffic(const Weights *weights, const Plan *plan, int packs) {
     const size_t floatx_bytes = plan->counted.floatx_bytes;
+    const State *model = &weights->of_model.state;
     Traffic sum = {0};
-    for (int u = 0, layer = -1; u < weights->table.n_units; u++, layer++) {
+    for (int u = 0, n_units = weights->table.n_units; u < n_units; u++) {
         const UnitShape *unit = &weights->table.units[u];
-        const int above = layer - plan->sizing.first_layer, adapters = weights->adapters.unit[u];
+        const int above = u - 1 - plan->sizing.first_layer, adapters = weights->adapters.unit[u];
         const int uses = packs * unit->uses, gathers = uses + packs * (above >= 0 && above < plan->sizing.n_layers - 1);
-        traffic_add(&sum, unit_traffic(&weights->of_model.state, u, floatx_bytes, gathers, uses), 1);
-        if (adapters >= 0)
+        traffic_add(&sum, unit_traffic(model, u, floatx_bytes, gathers, uses), 1);
+        if (adapters >= 0) {
             traffic_add(&sum, unit_traffic(&weights->of_adapters.state, adapters, floatx_bytes, gathers, uses), 1);
+        }
         if (unit->frozen_part < 0) continue;
-        u = unit->frozen_part;  // the next one
-        traffic_add(&sum, unit_traffic(&weights->of_model.state, u, floatx_bytes, gathers, 0), 1);
+        traffic_add(&sum, unit_traffic(model, unit->frozen_part, floatx_bytes, gathers, 0), 1);
+        n_units = MIN(n_units, unit->frozen_part);
     }
     return sum;
 }

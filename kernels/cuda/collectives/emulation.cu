@@ -12,8 +12,15 @@ void collectives_emulate_sms(int sms) { leave_sms_to_collectives(sms); }
 
 static constexpr int THREADS = 1024, LOADS_IN_FLIGHT = 8;
 
+// As nccl_start.cu has NCCL's blocks. Single ones would break up the pairs of SMs that the products' blocks need.
+#if __CUDA_ARCH_LIST__ >= 900
+#define IN_PAIRS __cluster_dims__(2)
+#else
+#define IN_PAIRS
+#endif
+
 template <typename Word>
-static __global__ void __launch_bounds__(THREADS)
+static __global__ IN_PAIRS void __launch_bounds__(THREADS)
     transfer_kernel(Word *out, const Word *in, size_t in_stride, size_t words, int pieces, uint64_t nanoseconds) {
     const uint64_t start = nanoseconds_now();
     const size_t threads = (size_t)gridDim.x * THREADS;
@@ -37,8 +44,9 @@ static constexpr size_t TRANSFER_SHARED_BYTES = 96 << 10;
 
 template <typename Word>
 static void transfer_on_sms(void *out, const void *in, size_t in_stride, size_t bytes, int pieces, EmulatedLink link) {
-    launch_on(STREAM_COLLECTIVE, transfer_kernel<Word>, link.sms, THREADS, TRANSFER_SHARED_BYTES, (Word *)out,
-              (const Word *)in, in_stride / sizeof(Word), bytes / sizeof(Word), pieces, (uint64_t)(link.seconds * 1e9));
+    launch_on(STREAM_COLLECTIVE, transfer_kernel<Word>, ROUND_UP(link.sms, 2), THREADS, TRANSFER_SHARED_BYTES,
+              (Word *)out, (const Word *)in, in_stride / sizeof(Word), bytes / sizeof(Word), pieces,
+              (uint64_t)(link.seconds * 1e9));
 }
 
 // ---------------------------------------------------------------------------------------------------------------

@@ -42,15 +42,20 @@ static Saved parts_of(const void *saved, DeltaShape shape, const PackLayout *pac
     return {terms, states, (Updates *)(states + count)};
 }
 
-static int stages_that_fit(size_t stage_bytes, size_t other_bytes = 0) {
-    return (int)MIN((gpu_properties().sharedMemPerBlockOptin - other_bytes) / stage_bytes, (size_t)MAX_STAGES);
-}
-
 // BLOCK_THREADS, as it was when the code that this GPU runs was compiled.
 static int block_threads() {
     static cudaFuncAttributes attributes;
     if (attributes.maxThreadsPerBlock == 0) CUDA_CHECK(cudaFuncGetAttributes(&attributes, gradients_kernel));
     return attributes.maxThreadsPerBlock;
+}
+
+static int stages_that_fit(size_t stage_bytes, size_t other_bytes = 0) {
+    const size_t stages = (gpu_properties().sharedMemPerBlockOptin - other_bytes) / stage_bytes;
+    // A warpgroup that only loads would wait for ever. No Hopper is that small, but kernel_check can make one seem so.
+    if (stages < 2 && block_threads() > WORKERS) {
+        fail_input("Hopper's delta rule needs shared memory for two stages. With less, build with PORTABLE=1.");
+    }
+    return (int)MIN(stages, (size_t)MAX_STAGES);
 }
 
 // With few heads or long examples, the longest scans would run on while most SMs idle. Each slice then gets a block of
