@@ -119,9 +119,9 @@ struct Multiplier {
         UNROLLED for (uint32_t &sum : d) pin(sum);
     }
 
-    // One stage's products stay in flight while the next one's are started.
-    template <Format FORMAT, bool A_STRIDED, bool B_STRIDED>
-    DEVICE void multiply(int turns) {
+    // One stage's products stay in flight while the next one's are started. `meanwhile` runs under the last one's.
+    template <Format FORMAT, bool A_STRIDED, bool B_STRIDED, typename Meanwhile>
+    DEVICE void multiply(int turns, Meanwhile meanwhile) {
         int before = 0;
         for (int turn = 0; turn < turns; turn++, before = ring.stage, ring.next()) {
             s.loaded[ring.stage].wait(ring.parity);
@@ -131,6 +131,7 @@ struct Multiplier {
             wgmma_wait<1>();
             if (turn > 0) release(before);
         }
+        meanwhile();
         settle();
         release(before);
     }
@@ -228,22 +229,30 @@ static __global__ __cluster_dims__(CLUSTER) __maxnreg__(160) void product_kernel
         raise_registers_to<176>();
         Multiplier multiplier = {s, warp / 4, (int)threadIdx.x % 128, {}, {}};
         const float scale = FORMAT == FORMAT_E4M3 ? *job.a_scales * *job.b_scales : 1;
-        for (Tiles<GROUPING> tile = {job, s.table}; tile.exist(); tile.next()) {
+        Tiles<GROUPING> tile = {job, s.table};
+        bool exists = GROUPING != DENSE && tile.exist();
+        // An expert's sums are so short that the time between two tiles counts, so the next is found under this one.
+        auto look_ahead = [&] {
+            if constexpr (GROUPING != DENSE) tile.next(), exists = tile.exist();
+        };
+        for (; GROUPING == DENSE ? tile.exist() : exists; GROUPING == DENSE ? tile.next() : void()) {
+            const int parity = tile.parity;
             UNROLLED for (uint32_t &sum : multiplier.d) sum = 0, pin(sum);
             const bool in_result = tile.top + multiplier.group * PANEL < tile.bottom && tile.left < job.ending.columns;
             if (GROUPING == DENSE || __shfl_sync(~0u, in_result && tile.turns > 0, 0)) {
                 if constexpr (FORMAT == FORMAT_INT8) multiplier.start_loading_scales(tile);
-                multiplier.multiply<FORMAT, A_STRIDED, B_STRIDED>(tile.turns);
-                if constexpr (FORMAT == FORMAT_INT8) multiplier.scale_integers(tile.parity);
+                multiplier.multiply<FORMAT, A_STRIDED, B_STRIDED>(tile.turns, look_ahead);
+                if constexpr (FORMAT == FORMAT_INT8) multiplier.scale_integers(parity);
             } else {
                 multiplier.skip(tile.turns);
+                look_ahead();
             }
             if constexpr (FORMAT == FORMAT_E4M3) {
                 UNROLLED for (uint32_t &sum : multiplier.d) sum = __float_as_uint(__uint_as_float(sum) * scale),
                                                             pin(sum);
             }
             if constexpr (DIRECTION != PRODUCT_D_WEIGHT) multiplier.add<ADDEND_STRIDED>(job.addend.steps);
-            multiplier.store(tile.parity);
+            multiplier.store(parity);
         }
     } else {
         lower_registers_to<128>();
