@@ -5,7 +5,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
+#include "kernels/backend.h"
 #include "lib/base/error.h"
 
 // The number after `key` at the start of one of the file's lines.
@@ -53,4 +55,17 @@ uint64_t host_available_bytes(void) {
     }
     if (groups) fclose(groups);
     return bytes;
+}
+
+void *host_map(size_t bytes) {
+    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) return NULL;
+    madvise(memory, bytes, MADV_HUGEPAGE);  // only a hint
+    return memory;
+}
+
+// The pages are touched first, so that the driver does not hold its lock while the system clears them.
+bool host_pin_fresh(char *memory, size_t bytes) {
+    for (size_t i = 0; i < bytes; i += SMALLEST_PAGE_BYTES) memory[i] = 0;
+    return host_pin(memory, bytes);
 }

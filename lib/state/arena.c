@@ -1,11 +1,8 @@
 #include "lib/state/arena.h"
 
-#include <sys/mman.h>
-
+#include "lib/base/host_memory.h"
 #include "lib/base/threads.h"
 #include "lib/ranks/progress.h"
-
-#define SMALLEST_PAGE_BYTES 4096
 
 Arena arena_for_counting(size_t floatx_bytes) { return (Arena){.floatx_bytes = floatx_bytes}; }
 
@@ -75,24 +72,21 @@ void *arena_take_host(Arena *arena, Offload kind, size_t bytes) {
     bytes = ROUND_UP(bytes, SMALLEST_PAGE_BYTES);
     arena->host[kind].bytes += bytes;
     if (!arena->base[PART_SMALL]) return NULL;
-    char *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED) {
+    char *memory = host_map(bytes);
+    if (!memory) {
         fail_run("the host refuses %.2f GiB for offloading. Check `ulimit -v`.",
                  (double)arena_host_bytes(arena) / 0x1p30);
     }
-    madvise(memory, bytes, MADV_HUGEPAGE);  // only a hint
     arena->blocks = reallocate(arena->blocks, arena->n_blocks + 1, sizeof(HostBlock));
     arena->blocks[arena->n_blocks++] = (HostBlock){memory, bytes};
     return memory;
 }
 
-// The pages are touched first, so that the driver does not hold its lock while the system clears them.
 static void pin_block(void *context, size_t index, int worker) {
     (void)worker;
     const Arena *arena = context;
     const HostBlock block = arena->blocks[index];
-    for (size_t i = 0; i < block.bytes; i += SMALLEST_PAGE_BYTES) block.memory[i] = 0;
-    if (host_pin(block.memory, block.bytes)) return;
+    if (host_pin_fresh(block.memory, block.bytes)) return;
     fail_run(
         "the driver cannot pin the %.2f GiB of the host's memory that this rank offloads. Raise `ulimit -l`, or "
         "pass --host-gib with what it can pin, to learn what would fit.",

@@ -5,13 +5,13 @@
 #include <sys/mman.h>
 
 #include "lib/base/crc32.h"
+#include "lib/base/host_memory.h"
 #include "lib/base/threads.h"
 #include "lib/ranks/progress.h"
 #include "lib/ranks/ranks.h"
 
 #define CHUNK_BYTES ((size_t)64 << 20)  // pinned one by one, since kernels cannot be launched meanwhile
-#define SMALLEST_PAGE_BYTES 4096
-#define BLOCKS_IN_FLIGHT 64  // to the disk. More would fill the system's cache, and hold up the log's writes
+#define BLOCKS_IN_FLIGHT 64             // to the disk. More would fill the system's cache, and hold up the log's writes
 
 RankFile rank_file_lay_out(const State *state) {
     size_t most = (size_t)state->table->n_parameters * N_SAVED_ARRAYS;
@@ -106,21 +106,17 @@ FileSummary rank_file_write_snapshot(const RankFile *file, const char *folder) {
 static size_t count_chunks(const RankFile *file) { return CEIL_DIV(file->header.file_bytes, CHUNK_BYTES); }
 
 bool snapshot_reserve(RankFile *file) {
-    void *memory = mmap(NULL, file->header.file_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED) return false;
-    madvise(memory, file->header.file_bytes, MADV_HUGEPAGE);  // only a hint
-    file->snapshot = memory;
+    file->snapshot = host_map(file->header.file_bytes);
+    if (!file->snapshot) return false;
     file->is_pinned = allocate(count_chunks(file), sizeof(bool));
     return true;
 }
 
-// The pages are touched first, so that the driver does not hold its lock while the system clears them.
 static void prepare_chunk(void *context, size_t chunk, int worker) {
     (void)worker;
     RankFile *file = context;
     Range bytes = part_of(file, chunk, CHUNK_BYTES);
-    for (size_t i = 0; i < bytes.count; i += SMALLEST_PAGE_BYTES) file->snapshot[bytes.first + i] = 0;
-    file->is_pinned[chunk] = host_pin(file->snapshot + bytes.first, bytes.count);
+    file->is_pinned[chunk] = host_pin_fresh(file->snapshot + bytes.first, bytes.count);
 }
 
 void snapshot_prepare(RankFile *file) { work_in_parallel(prepare_chunk, file, count_chunks(file), NULL); }
