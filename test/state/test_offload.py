@@ -1,7 +1,6 @@
 """--offload: the same bits and the same checkpoints, the planner's choices, and its refusals."""
 
 import json
-import os
 import re
 import shutil
 from dataclasses import replace
@@ -143,14 +142,18 @@ def test_a_small_host_is_refused_before_anything_is_loaded(cpu):
     assert cpu.train("--steps", 1, "--host-gib", 0.5).series("loss")
 
 
-def test_more_than_this_host_has_is_refused_whatever_is_claimed(cpu, tmp_path):
-    """Each layer takes a twentieth of the machine's memory, so its slots would fit."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    giant = replace(SMALL, layers=64, hidden=8192, ffn=memory // 20 // (3 * 8192 * 4) // 64 * 64)
-    (tmp_path / "config.json").write_text(json.dumps(model_config(giant)))
-    flags = ["--bench", "--model", tmp_path, "--tokens", 128, *LORA, "--offload", "weights", "--host-gib", 2**20]
-    finished = execute([cpu.program, *flags])
-    assert_one_message(finished, 2, "of the host's memory")
+def test_a_containers_limit_counts_for_all_its_ranks_whatever_is_claimed(cpu, disk, tmp_path):
+    files = {
+        "proc/meminfo": f"MemAvailable: {2**30} kB\n",
+        "proc/self/cgroup": "0::/job\n",
+        "sys/fs/cgroup/job/memory.max": f"{3 * 2**29}\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    flags, env = ("--steps", 1, *ALL, "--host-gib", 100), disk(SYSTEM_ROOT=tmp_path)
+    assert offloaded(cpu.train(*flags, env=env))
+    cpu.refuses([r"needs 2\.0\d GiB of the host's memory", "has 1.50"], *flags, env=env, ranks=2)
 
 
 def test_one_step_is_both_timed_and_profiled(cpu, tiny_model):
