@@ -19,13 +19,13 @@ with_oldest_cuda() {
     build/cuda-12.4/train_qwen --version | grep 'CUDA 12.4'
 }
 
-# The lists of headers come from the build for Hopper.
 for_target() {
-    local build=build/cuda-bf16-sm$1 objects
-    make BACKEND=cuda GPU_ARCH=90a program
-    mapfile -t objects < <(grep -rlF "$(grep -rl __CUDA_ARCH kernels/cuda)" --include='*.d' build/cuda-bf16/kernels |
-        sed "s|^build/cuda-bf16|$build|; s|d$|o|")
-    echo "sm_$1: ${#objects[@]} files"
+    local build=build/cuda-bf16-sm$1 objects=() dependent headers source
+    dependent=$(grep -rl __CUDA_ARCH kernels/cuda)
+    for source in kernels/cuda/*.cu kernels/cuda/*/*.cu; do
+        headers=$(c++ -MM -MG -nostdinc -I. '-DNCCL_VERSION(...)=0' -x c++ "$source")
+        if grep -qF "$dependent" <<<"$headers"; then objects+=("$build/${source%.cu}.o"); fi
+    done
     make BACKEND=cuda GPU_ARCH="$1" BUILD="$build" "${objects[@]:?found no file that depends on the target}"
 }
 

@@ -27,13 +27,13 @@ static void report_settings(void) {
 // From here on, all that the run says goes into the report too.
 Device self_check_start(const Options *options) {
     ranks_keep_bug_report();
-    Device device = device_start(options);
     struct utsname system;
     uname(&system);
     bug_report_add("%s | %s | %s %s %s", backend_libraries(), transport_name(), system.sysname, system.release,
                    system.machine);
-    placement_report(&device);
     report_settings();
+    Device device = device_start(options);
+    placement_report(&device);
     return device;
 }
 
