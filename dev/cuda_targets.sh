@@ -2,7 +2,7 @@
 # Compiles for what no test runs on. It needs no GPU.
 #
 #     dev/cuda_targets.sh oldest    the whole trainer, with conda-forge's CUDA 12.4 and NCCL 2.22
-#     dev/cuda_targets.sh 89 120    for those GPUs, the files that include code which depends on the target
+#     dev/cuda_targets.sh 89 120    for those GPUs, the files whose code depends on the target
 set -euo pipefail
 cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.."
 
@@ -20,13 +20,14 @@ with_oldest_cuda() {
 }
 
 for_target() {
-    local build=build/cuda-bf16-sm$1 objects=() dependent headers source
-    dependent=$(grep -rl __CUDA_ARCH kernels/cuda)
+    local build=build/cuda-bf16-sm$1 dependent headers source
+    local objects=("$build/kernels/cuda/matmul/cast.o") # it stands for all that include e4m3.cuh, which is nearly all
+    dependent=$(grep -rl --exclude=e4m3.cuh __CUDA_ARCH kernels/cuda)
     for source in kernels/cuda/*.cu kernels/cuda/*/*.cu; do
         headers=$(c++ -MM -MG -nostdinc -I. '-DNCCL_VERSION(...)=0' -x c++ "$source")
         if grep -qF "$dependent" <<<"$headers"; then objects+=("$build/${source%.cu}.o"); fi
     done
-    make BACKEND=cuda GPU_ARCH="$1" BUILD="$build" "${objects[@]:?found no file that depends on the target}"
+    make BACKEND=cuda GPU_ARCH="$1" BUILD="$build" "${objects[@]}"
 }
 
 [ $# != 0 ] || { echo "usage: dev/cuda_targets.sh oldest | GPU_ARCH..." >&2 && exit 2; }
