@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Compiles for what no test runs on. It needs no GPU.
 #
-#     dev/cuda_targets.sh oldest    the whole trainer, with conda-forge's CUDA 12.4 and NCCL 2.22
+#     dev/cuda_targets.sh oldest    the whole trainer, with conda-forge's CUDA 12.4 and a NCCL without the copy engines
 #     dev/cuda_targets.sh 89 120    for those GPUs, the files whose code depends on the target
 set -euo pipefail
 cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.."
@@ -13,21 +13,18 @@ with_oldest_cuda() {
         echo "0 passed, 0 failed, 1 skipped"
         return
     fi
-    [ -x "$toolkit/bin/nvcc" ] || micromamba create --yes --quiet --prefix "$toolkit" --channel conda-forge \
-        cuda-version=12.4 cuda-nvcc-impl cuda-cudart-static cuda-nvtx-dev libcublas-dev nccl=2.22
+    [ -x "$toolkit/bin/nvcc" ] || micromamba create --yes --prefix "$toolkit" --channel conda-forge \
+        cuda-version=12.4 cuda-nvcc-impl cuda-cudart-static cuda-nvtx-dev libcublas-dev 'nccl<2.28' >/dev/null
     make BACKEND=cuda GPU_ARCH=90a CUDA_HOME="$toolkit" BUILD=build/cuda-12.4 program
     build/cuda-12.4/train_qwen --version | grep 'CUDA 12.4'
 }
 
+# Those that use the tensor cores, FP8 conversions or clusters. The others are the same source on every GPU.
 for_target() {
-    local build=build/cuda-bf16-sm$1 dependent headers source
-    local objects=("$build/kernels/cuda/matmul/cast.o") # it stands for all that include e4m3.cuh, which is nearly all
-    dependent=$(grep -rl --exclude=e4m3.cuh __CUDA_ARCH kernels/cuda)
-    for source in kernels/cuda/*.cu kernels/cuda/*/*.cu; do
-        headers=$(c++ -MM -MG -nostdinc -I. '-DNCCL_VERSION(...)=0' -x c++ "$source")
-        if grep -qF "$dependent" <<<"$headers"; then objects+=("$build/${source%.cu}.o"); fi
-    done
-    make BACKEND=cuda GPU_ARCH="$1" BUILD="$build" "${objects[@]}"
+    local build=build/cuda-bf16-sm$1
+    local sources=(kernels/cuda/{attention/attention_*,delta_rule/delta_rule,matmul/{cast,matmul_*},collectives/emulation}.cu)
+    sources=("${sources[@]/#/$build/}")
+    make BACKEND=cuda GPU_ARCH="$1" BUILD="$build" "${sources[@]/%.cu/.o}"
 }
 
 [ $# != 0 ] || { echo "usage: dev/cuda_targets.sh oldest | GPU_ARCH..." >&2 && exit 2; }
