@@ -111,9 +111,10 @@ static void *watch(void *unused) {
 void watchdog_start(int rank) {
     own_rank = rank;
     const char *setting = getenv(LINK_VARIABLE);
-    char *end = NULL;
-    if (setting && *setting && (!((link_seconds = strtod(setting, &end)) > 0) || *end)) {
-        fail_input(LINK_VARIABLE ": expected a number of seconds above 0, found %s.", setting);
+    if (setting && *setting) {
+        char *end = NULL;
+        link_seconds = strtod(setting, &end);
+        if (*end || !(link_seconds > 0)) fail_input(LINK_VARIABLE ": expected seconds above 0, found %s.", setting);
     }
     running = true;
     if (pthread_create(&thread, NULL, watch, NULL) != 0) fail_run("cannot start the watchdog's thread");

@@ -21,7 +21,7 @@ Topology topology_of(int ranks, int shard_ranks, const Options *options) {
                       .shard_rank = this_rank() % shard_ranks,
                       .replica = this_rank() / shard_ranks,
                       .emulated = options->world > 1,
-                      .links = {topology_node_ranks(options), options->link_gbs * 1e9, network_gbs * 1e9}};
+                      .links = {topology_node_ranks(options), options->link_gbs * 1e9, network_gbs * 1e9, {0}}};
 }
 
 static void emulate(Topology *topology, bool heavy, const Options *options) {

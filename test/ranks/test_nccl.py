@@ -101,6 +101,10 @@ def test_a_broken_link_ends_the_run_before_loading_and_names_a_variable(gpus, en
     assert "loaded" not in run.stdout
 
 
+def test_a_limit_that_is_no_number_is_refused(gpus):
+    gpus.refuses(["TRAIN_QWEN_LINK_SECONDS.*5m"], ranks=2, env={"TRAIN_QWEN_LINK_SECONDS": "5m"})
+
+
 def test_activations_are_fitted_to_what_nccl_leaves(gpus, tiny_model):
     """The mock GPU has 8 GiB. Nothing is computed, so the pages of the plan are never touched."""
     inputs = {"model": tiny_model(layers=16, attention_interval=1, ffn=4096), "tokens": 16384, "ranks": 2}
