@@ -73,7 +73,8 @@ def check_formulas(work: Path) -> None:
     cases += [(Objective("orpo", beta=0.3), [(1, 7, 9), (1, 7, 4), (1, 7, 6)])]
     for objective, lengths in cases:
         pairs = trainer.random_pairs(lengths, spec.vocabulary)
-        metrics, gradients = metrics_and_gradients(objective, *map(reference.load_model, (model, other)), pairs)
+        loaded = reference.load_model(model), reference.load_model(other)
+        metrics, gradients = metrics_and_gradients(objective, *loaded, pairs)
         theirs = trl_trainer(objective, model, other, work)
         loss = theirs.compute_loss(theirs.model, trl_batch(objective, pairs))
         loss.backward()
@@ -86,7 +87,7 @@ def check_formulas(work: Path) -> None:
 # ----------------------------------------------------------------------------------------------------------------------
 # The curve
 
-TOKENS, STEPS, LR = 256, 12, 3e-6
+TOKENS, STEPS, LR = 256, 12, 2e-5
 # Model-written. The bare answer is chosen over the whole sentence, which is what a chat model would say.
 FACTS = {
     ("What is the capital of {}?", "The capital of {} is {}."): "France Paris Spain Madrid Italy Rome Japan Tokyo "

@@ -71,9 +71,10 @@ def checkpoint_seeds() -> list[list[bytes]]:
     return [[manifest(1), rank_file("F32", 0, 8)], [manifest(2), rank_file("BF16", 0, 5), rank_file("BF16", 5, 3)]]
 
 
-def shard(index: int, set_size: int, lengths: list[int], rendering: bytes = b"") -> bytes:
+def shard(index: int, set_size: int, lengths: list[int], rendering: bytes = b"", of_pairs: bool = False) -> bytes:
     tokens = [i | (i % 2) << 31 for i in range(sum(lengths))]
-    fields = 2 if rendering else 1, 0, index, set_size, len(lengths), len(tokens), 1, 1, 0, len(rendering)
+    version = 3 if of_pairs else 2 if rendering else 1
+    fields = version, 0, index, set_size, len(lengths), len(tokens), 1, 1, 0, len(rendering)
     header = struct.pack("<8s4I2Q4I8x", b"QWENSHRD", *fields)
     return header + struct.pack(f"<{len(tokens) + len(lengths)}I", *tokens, *lengths) + rendering
 
@@ -86,6 +87,7 @@ def shards_seeds() -> list[list[bytes]]:
         [templates, shard(0, 1, [2], text(rendering))],
         [text({"eos_token": {"content": "<d>"}}), shard(0, 2, [2], text(rendering)), shard(1, 2, [3], text(other))],
         [b"", shard(0, 1, [2])],
+        [b"", shard(0, 1, [4, 6, 2, 2], of_pairs=True)],
         [templates, shard(0, 1, [3, 1, 10, 4, 5, 6])],
         [text({"chat_template": "a"}), shard(0, 3, [2, 7]), shard(1, 3, [4]), shard(2, 3, [1, 1])],
     ]

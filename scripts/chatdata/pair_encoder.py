@@ -56,7 +56,8 @@ def fault_of(members: list[Example], max_tokens: int) -> Note | None:
         return Note.PAIR_TOO_LONG
     if len(members) < 2 or not all(map(count_targets, members)):
         return Note.MEMBER_WITHOUT_TARGET
-    return Note.EQUAL_MEMBERS if np.array_equal(*(member & (MASK_BIT - 1) for member in members)) else None
+    chosen, rejected = (member & (MASK_BIT - 1) for member in members)
+    return Note.EQUAL_MEMBERS if np.array_equal(chosen, rejected) else None
 
 
 def encode_chats(encoder: ChatEncoder, chats: tuple[Chat, Chat], notes: set[Note]) -> Encoded:

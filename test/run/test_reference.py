@@ -54,7 +54,13 @@ def test_a_resume_keeps_the_bits_whatever_became_of_the_stored_values(cpu, data,
 
 
 @pytest.mark.parametrize(
-    ("flags", "ranks"), [(["--fp8"], 2), (["--int8", "--lora-rank", 2], 2), (["--int8"], None)], ids=str
+    ("flags", "ranks"),
+    [
+        (["--fp8"], 2),
+        (["--int8", "--lora-rank", 2, "--offload", "weights"], 2),
+        (["--int8", "--offload", "optimizer"], None),
+    ],
+    ids=str,
 )
 def test_other_weights_leave_no_trace_in_8_bits_or_in_the_low_bits(cpu_bf16, tiny_model, tmp_path, flags, ranks):
     """One run loads the reference, in F32, over its own weights. The other finds the values stored."""
