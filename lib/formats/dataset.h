@@ -69,7 +69,7 @@ uint32_t chat_template_hash(const char *model_folder);  // 0 if it has none
 
 // Random ids, all of them targets. Lengths are `length`, or if that is 0, like ultrachat's and at most `max_length`.
 Dataset dataset_synthetic(int n_examples, int length, int max_length, int vocabulary, uint32_t seed);
-void dataset_pair_up(Dataset *synthetic);  // every two examples become a pair
+void dataset_pair_up(Dataset *data);  // every two of its random examples become a pair
 
 int dataset_count_targets(const Dataset *data, int example);  // the first token, of each member too, is never one
 void dataset_close(Dataset *data);
