@@ -294,7 +294,7 @@ static void lay_out_common(Model *model, Arena *arena, size_t T) {
         // tensor           width  plain    by rows      by columns   kept by
         {&s->normed,        C,     ALWAYS,  IN_FORWARD,  IN_BACKWARD, NEVER_KEPT},
         {&s->branch,        C,     ALWAYS,  0,           0,           NEVER_KEPT},
-        {&s->d_residual,    C,     ALWAYS,  IN_BACKWARD, IN_BACKWARD, NEVER_KEPT},
+        {&s->d_residual,    C,     ALWAYS,  ALWAYS,      IN_BACKWARD, NEVER_KEPT},
         {&s->middle,        C,     ALWAYS,  0,           0,           NEVER_KEPT},
         {&s->last_residual, C,     IN_HEAD, 0,           0,           NEVER_KEPT},
         {&s->selected,      C,     IN_HEAD, 0,           0,           NEVER_KEPT},
@@ -554,24 +554,33 @@ static void enter(const Block *b, Phases phase) {
     activations_enter(b->layer->has_experts ? &b->layer->sorted_memory : &b->layer->memory, phase, b->pack->rows);
 }
 
+// s->normed, for the norm to write only in the forms that the block's products read. Experts may read any.
+static Tensor *normed_for(const Block *b, Role norm, Direction direction) {
+    const Linear *linear = b->linear;
+    if (norm == MIXER_NORM) return read_by(&b->s->normed, direction, &linear[PROJECT], &linear[BA]);
+    b->s->normed.unread = 0;
+    return b->layer->has_experts ? &b->s->normed : read_by(&b->s->normed, direction, &linear[GATE_UP], NULL);
+}
+
 // s->normed = norm(residual)
 static void norm_forward(const Block *b, const Tensor *residual, Role role) {
     Norm norm = norm_with(b->config, b->vector[role]);
-    add_norm_forward(&b->s->normed, NULL, residual->plain, NULL, &norm);
+    add_norm_forward(normed_for(b, role, PRODUCT_FORWARD), NULL, residual->plain, NULL, &norm);
 }
 
 // residual = before + s->branch, and s->normed = norm(residual). The norm reads the residual anyway, so it is the one
 // to add the last block's output.
 static void add_and_norm_forward(const Block *b, Tensor *residual, const Tensor *before, Role role) {
     Norm norm = norm_with(b->config, b->vector[role]);
-    add_norm_forward(&b->s->normed, residual->plain, before->plain, b->s->branch.plain, &norm);
+    add_norm_forward(normed_for(b, role, PRODUCT_FORWARD), residual->plain, before->plain, b->s->branch.plain, &norm);
 }
 
 // The residual reaches the loss by two ways: straight on, and through the block. d_residual holds the first, and this
 // adds the second, from s->branch through the norm. It also computes s->normed again, for the dW that follows.
 static void norm_backward(const Block *b, const Tensor *residual, Role role) {
     Norm norm = norm_with(b->config, b->vector[role]);
-    add_norm_backward(&b->s->d_residual, &b->s->normed, b->s->branch.plain, residual->plain, &norm, true);
+    Tensor *normed = normed_for(b, role, PRODUCT_D_WEIGHT);
+    add_norm_backward(&b->s->d_residual, normed, b->s->branch.plain, residual->plain, &norm, true);
 }
 
 // THE MLP is GPT-2's with a gate: half of its first product decides how much of the other half gets through.
@@ -773,6 +782,7 @@ static void delta_net_forward(const Block *b) {
     linear_forward(store_into(&a->projected), &b->s->normed, &b->linear[PROJECT]);
     linear_forward(store_into(&a->ba), &b->s->normed, &b->linear[BA]);
     convolve_and_mix(b);
+    read_by(&a->gated, PRODUCT_FORWARD, &b->linear[OUT], NULL);
     gated_norm_forward(&a->gated, a->mixed.plain, a->projected.plain, &norm, b->config->delta);
     linear_forward(store_into(&b->s->branch), &a->gated, &b->linear[OUT]);
 }
@@ -794,6 +804,7 @@ static void delta_net_backward(const Block *b) {
     Norm norm = gated_norm_of(b);
     // d_mixed first holds the gradient of `gated`. The norm's op turns it into its own, and writes z's gradient.
     linear_backward_input(store_into(&a->d_mixed), &s->d_residual, &b->linear[OUT]);
+    read_by(&a->gated, PRODUCT_D_WEIGHT, &b->linear[OUT], NULL);
     gated_norm_backward(a->d_mixed.plain, &a->d_projected, &a->gated, a->d_mixed.plain, a->mixed.plain,
                         a->projected.plain, &norm, shape);
     linear_backward_weight(&b->linear[OUT], EPILOGUE_STORE, &s->d_residual, &a->gated);

@@ -7,7 +7,8 @@
 // Where a product's weight gradient needs a forward result that was not kept, the backward op writes it `again`,
 // with the same bits: it has the inputs in hand anyway. NULL skips that.
 //
-// An op whose comment says so casts its own result if the tensor has memory for that, with the bits of prepare().
+// An op whose comment says so casts its own result if the tensor has memory for that, with the bits of prepare(). It
+// may then leave out the forms that the tensor marks as `unread`.
 #pragma once
 
 #include <stdbool.h>
@@ -131,7 +132,8 @@ typedef struct {
 // INT8.
 void add_norm_forward(Tensor *normed, floatX *sum, const floatX *x, const floatX *branch, const Norm *norm);
 
-// d_sum = or += the gradient that reaches `sum` through the norm. `normed_again` may be `d_normed`.
+// d_sum = or += the gradient that reaches `sum` through the norm. `normed_again` may be `d_normed`. It can cast to
+// INT8: d_sum by rows, and normed_again by columns.
 void add_norm_backward(Tensor *d_sum, Tensor *normed_again, const floatX *d_normed, const floatX *sum, const Norm *norm,
                        bool accumulate);
 
@@ -200,9 +202,10 @@ void delta_rule_backward(floatX *d_qkv, float *d_b, float *d_g, void *scratch, c
                          const PackLayout *pack);
 
 // out = rms(x) * scale * silu(z) over each head, with one scale (head_size) for all. out and x are (rows, value width).
+// It can cast `out` by rows to INT8.
 void gated_norm_forward(Tensor *out, const floatX *x, const floatX *qkvz, const Norm *norm, DeltaShape shape);
 
-// Writes d_x and the z columns of d_qkvz. `d_x` may be `d_out`. It can cast `out_again` by columns to FP8, and then
+// Writes d_x and the z columns of d_qkvz. `d_x` may be `d_out`. It can cast `out_again` by columns. For FP8 it
 // reads the maximum that the forward op left.
 void gated_norm_backward(floatX *d_x, Tensor *d_qkvz, Tensor *out_again, const floatX *d_out, const floatX *x,
                          const floatX *qkvz, const Norm *norm, DeltaShape shape);

@@ -112,6 +112,19 @@ void linear_backward_weight(const Linear *linear, Epilogue store_or_add, Tensor 
     matmul(&product);
 }
 
+static unsigned input_forms(const Linear *linear, Direction direction) {
+    if (!linear || linear->weight.rows == 0) return 0;
+    const unsigned of_adapter = adapter_width(linear) > 0 ? FORM_PLAIN : 0;
+    if (direction == PRODUCT_D_WEIGHT && !linear->gradient.plain) return of_adapter;
+    if (linear->format[direction] == FORMAT_FLOATX) return FORM_PLAIN;
+    return of_adapter | (direction == PRODUCT_FORWARD ? FORM_BY_ROWS : FORM_BY_COLUMNS);
+}
+
+Tensor *read_by(Tensor *x, Direction direction, const Linear *first, const Linear *second) {
+    x->unread = ~(input_forms(first, direction) | input_forms(second, direction));
+    return x;
+}
+
 void sort_for(const Linear *linear, Direction direction, Tensor *sorted, Tensor *x, const Routing *routing) {
     const bool adapts = adapter_width(linear) > 0, casts = linear->format[direction] != FORMAT_FLOATX;
     const bool has_d_weight = adapts || linear->gradient.plain;

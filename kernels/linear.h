@@ -28,6 +28,9 @@ void linear_forward(Result y, Tensor *x, const Linear *linear);
 void linear_backward_input(Result d_x, Tensor *d_y, const Linear *linear);                         // d_x = d_y W
 void linear_backward_weight(const Linear *linear, Epilogue store_or_add, Tensor *d_y, Tensor *x);  // dW = d_y^T x
 
+// Tells x's next writer that only these layers will read it, in their forward products or for dW. `second` may be NULL.
+Tensor *read_by(Tensor *x, Direction direction, const Linear *first, const Linear *second);
+
 // copy_to_experts(), in the forms that the experts' layer reads: x for its forward product or for dW, and d_y for both
 // backward products, which is PRODUCT_D_INPUT here.
 void sort_for(const Linear *linear, Direction direction, Tensor *sorted, Tensor *x, const Routing *routing);

@@ -39,6 +39,7 @@ typedef struct {
     Operand by_columns;  // (columns, rows) for sums down a column
     unsigned ready;      // the forms that are current. Each op that writes the tensor sets it anew
     bool dithers;        // as it is cast to INT8: see cast_int8()
+    unsigned unread;     // forms that its next writer may leave out: see read_by()
 } Tensor;
 
 static inline Operand operand_in(Format format, void *data, float *scales) {
@@ -49,7 +50,7 @@ static inline Operand operand_in(Format format, void *data, float *scales) {
 static inline Operand plain_operand(floatX *data) { return operand_in(FORMAT_FLOATX, data, NULL); }
 
 static inline Tensor plain_tensor(floatX *plain, int rows, int columns) {
-    Tensor made = {rows, columns, plain, NULL, plain_operand(NULL), plain_operand(NULL), FORM_PLAIN, false};
+    Tensor made = {rows, columns, plain, NULL, plain_operand(NULL), plain_operand(NULL), FORM_PLAIN, false, 0};
     return made;
 }
 
@@ -57,4 +58,14 @@ HOST_DEVICE size_t elements_of(const Tensor *x) { return (size_t)x->rows * x->co
 
 static inline bool casts_by_columns_to(const Tensor *x, Format format) {
     return x && x->by_columns.data && x->by_columns.format == format;
+}
+
+// The forms that an op writes, if it can make x's INT8 copy in the form `casts` itself. Any other copy that is read
+// will be made from the plain form.
+static inline unsigned forms_to_write(const Tensor *x, unsigned casts) {
+    if (!x) return 0;
+    const Operand copy = casts == FORM_BY_ROWS ? x->by_rows : x->by_columns;
+    const unsigned read = (FORM_PLAIN | FORM_BY_ROWS | FORM_BY_COLUMNS) & ~x->unread;
+    casts &= copy.data && copy.format == FORMAT_INT8 ? read : 0;
+    return read == casts ? casts : casts | FORM_PLAIN;
 }

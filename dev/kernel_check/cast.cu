@@ -10,7 +10,7 @@ Copies::Copies(size_t rows, size_t columns, bool with_rows)
 Tensor Copies::tensor() const {
     Operand rows = operand_in(FORMAT_E4M3, with_rows ? (uint8_t *)by_rows : nullptr, scale);
     Operand columns = operand_in(FORMAT_E4M3, (uint8_t *)by_columns, scale);
-    return {(int)by_columns.n_columns, (int)by_columns.n_rows, nullptr, maximum, rows, columns, 0, false};
+    return {(int)by_columns.n_columns, (int)by_columns.n_rows, nullptr, maximum, rows, columns, 0, false, 0};
 }
 
 void Copies::take_maximum_of(Array<floatX> values) const {

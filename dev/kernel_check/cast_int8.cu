@@ -1,6 +1,7 @@
 #include "dev/kernel_check/harness.cuh"
 
 static constexpr unsigned BOTH = FORM_BY_ROWS | FORM_BY_COLUMNS;
+static constexpr int TOO_TALL_FOR_STRIPS = 131072;  // rows, on a GPU of up to 170 SMs
 
 Int8Copies::Int8Copies(Array<floatX> plain)
     : plain(plain),
@@ -60,6 +61,13 @@ static void check_casts(int rows, int columns) {
     run_both([&] { cast(both, BOTH, FORM_PLAIN), dither(); });
     both.expect_twins(BOTH);
     alone.expect_twins(BOTH);
+    Int8Copies by_columns(x);
+    run_gpu([&] {
+        Tensor tensor = by_columns.tensor();
+        tensor.dithers = true;
+        cast_int8(&tensor, FORM_BY_COLUMNS);
+    });
+    by_columns.expect_same_as(alone, FORM_BY_COLUMNS);
     run_gpu([&] { cast(alone, FORM_BY_ROWS, FORM_PLAIN), cast(alone, FORM_BY_COLUMNS, FORM_PLAIN); });
     alone.expect_same_as(both, BOTH);
     if (columns <= INT8_WIDEST_ROW) {
@@ -107,33 +115,79 @@ static void check_nan_reaches_the_scales() {
            "a NaN should reach the scales of its row and its column");
 }
 
+// An op that casts its own result in `form` must give the bits of prepare(), and write no plain form that nobody reads.
+static void check_op_casts(const char *label, int rows, int width, unsigned form, std::function<void(Tensor *)> op) {
+    Int8Copies apart(poisoned("result", rows, width)), fused(poisoned("result beside its cast", rows, width));
+    Int8Copies alone(poisoned("result that is not read", rows, width));
+    unsigned ready = 0;
+    auto run = [&](const Int8Copies &copies, unsigned unread) {
+        Tensor out = copies.tensor();
+        out.unread = unread;
+        op(&out);
+        ready = out.ready;
+        prepare(&out, form);  // if the op could not cast
+    };
+    run_gpu([&] {
+        op(apart.plain.tensor());
+        Tensor plain = apart.tensor();
+        prepare(&plain, form);
+        run(fused, 0);
+        run(alone, ~form);
+    });
+    expect_same_bits(fused.plain, apart.plain);
+    fused.expect_same_as(apart, form);
+    alone.expect_same_as(apart, form);
+    if (rows < TOO_TALL_FOR_STRIPS) expect(ready & form, text("%s did not cast", label));
+    if (!(ready & FORM_PLAIN)) expect_poisoned(alone.plain);
+    time_gpu(label, [&] { run(alone, ~form); });
+}
+
 static void check_norm_casts(int rows, int width) {
     auto x = normal("x", rows, width), branch = normal("branch", rows, width), sum = poisoned("sum", rows, width);
     auto weight = normal<float>("weight", 1, width, 0.3f);
-    Int8Copies fused(poisoned("normed", rows, width)), apart(poisoned("normed alone", rows, width));
     const Norm norm = {weight, nullptr, 1, 1e-6f};
-    Action forward = [&] {
-        Tensor normed = fused.tensor();
-        add_norm_forward(&normed, sum, x, branch, &norm);
+    check_op_casts("forward", rows, width, FORM_BY_ROWS, [&](Tensor *out) { add_norm_forward(out, sum, x, branch, &norm); });
+    check_op_casts("d_sum", rows, width, FORM_BY_ROWS, [&](Tensor *out) { add_norm_backward(out, nullptr, branch, x, &norm, false); });
+    if (rows % ROTATION) return;
+    check_op_casts("again", rows, width, FORM_BY_COLUMNS, [&](Tensor *out) { add_norm_backward(sum.tensor(), out, branch, x, &norm, false); });
+}
+
+static void check_gated_norm_casts(int rows, DeltaShape shape) {
+    const int width = delta_value_width(shape), z_column = delta_qkv_width(shape);
+    auto x = normal("x", rows, width), qkvz = normal("qkvz", rows, z_column + width), d_out = normal("d_out", rows, width);
+    auto weight = normal<float>("weight", 1, shape.head_size, 0.3f, 1);
+    const Norm frozen = {weight, nullptr, 0, 1e-6f};
+    check_op_casts("forward", rows, width, FORM_BY_ROWS, [&](Tensor *out) { gated_norm_forward(out, x, qkvz, &frozen, shape); });
+
+    struct Gradients {
+        Array<floatX> d_x, d_qkvz;
+        Array<float> d_weight;
     };
-    run_gpu([&] {
-        forward();
-        add_norm_forward(apart.plain.tensor(), sum, x, branch, &norm);
-        Tensor normed = apart.tensor();
-        prepare(&normed, FORM_BY_ROWS);
+    auto gradients = [&] {
+        return Gradients{poisoned("d_x", rows, width), normal("d_qkvz", rows, z_column + width, 0), normal<float>("d_weight", 1, shape.head_size, 0)};
+    };
+    const Gradients plain = gradients(), casting = gradients();
+    check_op_casts("again", rows, width, FORM_BY_COLUMNS, [&](Tensor *again) {
+        Gradients to = again->by_columns.data ? casting : plain;
+        const Norm norm = {weight, again->unread ? nullptr : (float *)to.d_weight, 0, 1e-6f};
+        gated_norm_backward(to.d_x, to.d_qkvz.tensor(), again, d_out, x, qkvz, &norm, shape);
     });
-    expect_same_bits(fused.plain, apart.plain);
-    fused.expect_same_as(apart, FORM_BY_ROWS);
-    time_gpu("", forward);
+    expect_same_bits(casting.d_x, plain.d_x);
+    expect_same_bits(casting.d_qkvz.columns(z_column, width), plain.d_qkvz.columns(z_column, width));
+    expect_close(casting.d_weight, plain.d_weight, FP32_SUM);
 }
 
 CASES {
-    for (auto [rows, columns] : {std::pair(64, 64), {192, 576}, {1152, 1088}, {64, 32768}}) {
+    for (auto [rows, columns] : {std::pair(64, 64), {192, 576}, {1152, 1088}, {64, 32768}, {TOO_TALL_FOR_STRIPS, 64}}) {
         add_case(SMALL, text("cast int8 %d x %d", rows, columns), [r = rows, c = columns] { check_casts(r, c); });
     }
     add_case(SMALL, "cast int8, a row in two shares", check_split_row);
     add_case(SMALL, "cast int8, a NaN", check_nan_reaches_the_scales);
     add_case(SMALL, "add_norm casting to int8 131 x 576", [] { check_norm_casts(131, 576); });
+    add_case(SMALL, "add_norm casting to int8 832 x 576", [] { check_norm_casts(832, 576); });
+    add_case(SMALL, "add_norm casting to int8, too tall", [] { check_norm_casts(TOO_TALL_FOR_STRIPS, 64); });
+    add_case(SMALL, "gated_norm casting to int8 832 x 3 heads", [] { check_gated_norm_casts(832, {1, 3, 128}); });
+    add_case(LARGE, "gated_norm casting to int8 8192 x 48 heads", [] { check_gated_norm_casts(8192, {16, 48, 128}); });
     add_case(LARGE, "add_norm casting to int8 8192 x 5120", [] { check_norm_casts(8192, 5120); });
     for (int columns : {5120, 17408})
         add_case(LARGE, text("cast int8 8192 x %d", columns), [=] { check_casts(8192, columns); });

@@ -20,10 +20,7 @@ void add_norm_forward(Tensor *normed, floatX *sum, const floatX *x, const floatX
         norm_row_forward(row, row, norm, width);
         store_floats(normed->plain + at, row, width);
     }
-    finish_plain(normed);
-    if (normed->by_rows.format != FORMAT_INT8) return;
-    store_int8_rows(normed->by_rows.data, normed->by_rows.scales, normed->plain, (Stretch){0, n, width}, false);
-    normed->ready |= FORM_BY_ROWS;
+    finish_and_cast(normed, FORM_BY_ROWS);
 }
 
 void add_norm_backward(Tensor *d_sum, Tensor *normed_again, const floatX *d_normed, const floatX *sum, const Norm *norm,
@@ -55,6 +52,6 @@ void add_norm_backward(Tensor *d_sum, Tensor *normed_again, const floatX *d_norm
         }
     }
     add_stripes(norm->gradient, d_weight, width);
-    finish_plain(d_sum);
-    finish_plain(normed_again);
+    finish_and_cast(d_sum, FORM_BY_ROWS);
+    finish_and_cast(normed_again, FORM_BY_COLUMNS);
 }

@@ -96,6 +96,16 @@ void store_int8_copies(const Tensor *out, const floatX *values, unsigned forms) 
     if (forms & FORM_BY_COLUMNS) store_copy(out, values, FORM_BY_COLUMNS);
 }
 
+void finish_and_cast(Tensor *out, unsigned casts) {
+    if (!out) return;
+    finish_plain(out);
+    out->ready = forms_to_write(out, casts);
+    const Stretch whole = {0, elements_of(out), out->columns};
+    if (out->ready & FORM_BY_ROWS) store_int8_rows(out->by_rows.data, out->by_rows.scales, out->plain, whole, false);
+    store_int8_copies(out, out->plain, out->ready & FORM_BY_COLUMNS);
+    if (!(out->ready & FORM_PLAIN)) device_forget(out->plain, elements_of(out) * sizeof(floatX));
+}
+
 // To be freed.
 static floatX *turned_back(const Tensor *x) {
     const int8_t *bytes = x->by_rows.data;

@@ -23,7 +23,7 @@ void gated_norm_forward(Tensor *out, const floatX *x, const floatX *qkvz, const 
             head_forward(out->plain + at, head, qkvz + z_at, norm, n);
         }
     }
-    finish_plain(out);
+    finish_and_cast(out, FORM_BY_ROWS);
 }
 
 void gated_norm_backward(floatX *d_x, Tensor *d_qkvz, Tensor *out_again, const floatX *d_out, const floatX *x,
@@ -63,5 +63,9 @@ void gated_norm_backward(floatX *d_x, Tensor *d_qkvz, Tensor *out_again, const f
     }
     add_stripes(norm->gradient, d_weight, n);
     finish_columns(d_qkvz, delta_qkv_width(shape), width, false);
-    finish_values(out_again, again, forms, true);
+    if (forms == FORM_PLAIN) {
+        finish_and_cast(out_again, FORM_BY_COLUMNS);
+    } else {
+        finish_values(out_again, again, forms, true);
+    }
 }

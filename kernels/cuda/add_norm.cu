@@ -1,6 +1,6 @@
 // Residual add with RMSNorm. The threads (., y) of a block hold a row, one vector each. Both directions add up a row's
 // squares in the same order, so `normed_again` has the forward's bits.
-#include "kernels/cuda/common/int8.cuh"
+#include "kernels/cuda/common/strips.cuh"
 
 static constexpr int MAX_THREADS = 1024;
 
@@ -40,7 +40,7 @@ static __global__ void __maxnreg__(32)
     Packed result[1] = {};
     if (column < width) {
         result[0] = pack(total * inverse_rms(squares[0], width, norm.eps) * load_scale(norm, column));
-        store(normed.plain + at, result[0], maximum);
+        if (normed.ready & FORM_PLAIN) store(normed.plain + at, result[0], maximum);
     }
     if constexpr (INT8) {
         int8_t *bytes = (int8_t *)normed.by_rows.data + (size_t)blockIdx.x * width;
@@ -51,10 +51,10 @@ static __global__ void __maxnreg__(32)
 }
 
 // One block an SM. It strides over the rows, loading the next while it works on one, and keeps the weight's gradient
-// in registers.
-template <int THREADS>
+// in registers. Unless NULL, `inverses` (rows) gets what normed_by_columns_kernel() needs.
+template <int THREADS, bool INT8>
 static __global__ void __launch_bounds__(THREADS, 1)
-    add_norm_backward_kernel(Tensor d_sum, Tensor normed_again, float *partials, const bf16 *d_normed, const bf16 *sum,
+    add_norm_backward_kernel(Tensor d_sum, Tensor normed_again, float *partials, float *inverses, const bf16 *d_normed, const bf16 *sum,
                              Norm norm, int rows, int width, bool accumulate) {
     __shared__ float warp_sums[2][2][WARP];
     int column = threadIdx.x * VECTOR, my_rows = column < width ? rows : 0, stride = gridDim.x * blockDim.y;
@@ -76,18 +76,36 @@ static __global__ void __launch_bounds__(THREADS, 1)
         load_row(row + stride);
         float sums[] = {dot(x, x), dot(d * scale, x)};
         sum_over_row(sums, warp_sums[turn]);
-        if (row >= my_rows) continue;
-
+        Packed result[1] = {};
+        if (row < my_rows) {
         float inverse = inverse_rms(sums[0], width, norm.eps);
         Floats unit = x * inverse;
-        if (normed_again.plain) store(normed_again.plain + at, unit * scale, of_normed);
+        if (inverses && column == 0) inverses[row] = inverse;
+ if (normed_again.ready & FORM_PLAIN) store(normed_again.plain + at, unit * scale, of_normed);
         add_product(d_weight, d, unit);
         Floats d_x = through_norm(d * scale, unit, sums[1] * inverse * (1.0f / width), inverse);
-        store(d_sum.plain + at, d_x + unpack(before), of_d_sum);
+        result[0] = pack(d_x + unpack(before));
+        store(d_sum.plain + at, result[0], of_d_sum);
+        }
+        if constexpr (INT8) {
+            cast_row((int8_t *)d_sum.by_rows.data + (size_t)row * width, d_sum.by_rows.scales + row, result, row < rows ? width : 0, false);
+        }
     }
     of_d_sum.raise_as_block(d_sum.maximum);
     of_normed.raise_as_block(normed_again.maximum);
     if (norm.gradient) store_column_totals<THREADS>(partials + (size_t)blockIdx.x * width, d_weight, width);
+}
+
+// The norm's output, computed again straight into a cast. That takes a kernel whose blocks form strips.
+using NormedTiles = StripTiles<2, 2>;
+static __global__ void __launch_bounds__(ROTATING_THREADS, 3)
+    normed_by_columns_kernel(Tensor normed, const bf16 *sum, const float *__restrict__ inverses, Norm norm) {
+    NormedTiles &tiles = shared_memory<NormedTiles>();
+    tiles.load(normed, sum);
+    tiles.for_each_vector(normed, [&](Packed &vector, int row, int column) {
+        vector = pack(unpack(vector) * inverses[row] * load_scale(norm, column));
+    });
+    tiles.cast(normed);
 }
 
 static int threads_for_row(int width) {
@@ -97,22 +115,38 @@ static int threads_for_row(int width) {
 
 void add_norm_forward(Tensor *normed, floatX *sum, const floatX *x, const floatX *branch, const Norm *norm) {
     const int rows = normed->rows, width = normed->columns;
-    const bool int8 = normed->by_rows.format == FORMAT_INT8;
-    OpScope scope("add_norm_forward", 0, ((branch ? 4.0 : 2.0) * sizeof(bf16) + int8) * rows * width);
-    launch(int8 ? add_norm_forward_kernel<true> : add_norm_forward_kernel<false>, rows, threads_for_row(width), 0,
-           to_fill(normed, int8 ? FORM_PLAIN | FORM_BY_ROWS : FORM_PLAIN), sum, x, branch, *norm, width);
+    const unsigned forms = forms_to_write(normed, FORM_BY_ROWS);
+    OpScope scope("add_norm_forward", 0, ((branch ? 3.0 : 1.0) * sizeof(bf16) + bytes_of(forms)) * rows * width);
+    launch(forms & FORM_BY_ROWS ? add_norm_forward_kernel<true> : add_norm_forward_kernel<false>, rows, threads_for_row(width), 0,
+           to_fill(normed, forms), sum, x, branch, *norm, width);
+}
+
+template <int THREADS>
+static auto backward_kernel_for(unsigned d_sum_forms) {
+    return d_sum_forms & FORM_BY_ROWS ? add_norm_backward_kernel<THREADS, true> : add_norm_backward_kernel<THREADS, false>;
 }
 
 void add_norm_backward(Tensor *d_sum, Tensor *normed_again, const floatX *d_normed, const floatX *sum, const Norm *norm,
                        bool accumulate) {
     const int rows = d_sum->rows, width = d_sum->columns;
-    OpScope scope("add_norm_backward", 0, (3.0 + accumulate + (normed_again != nullptr)) * rows * width * sizeof(bf16));
+    const dim3 strips = NormedTiles::grid(*d_sum);
+    const unsigned forms = forms_to_write(d_sum, FORM_BY_ROWS) | FORM_PLAIN;
+    unsigned forms_again = forms_to_write(normed_again, FORM_BY_COLUMNS);
+    if ((forms_again & FORM_BY_COLUMNS) && !strips_fit(normed_by_columns_kernel, strips, sizeof(NormedTiles))) forms_again = FORM_PLAIN;
+    const bool casts_again = forms_again & FORM_BY_COLUMNS;
+    OpScope scope("add_norm_backward", 0, ((2.0 + accumulate + casts_again) * sizeof(bf16) + bytes_of(forms) + bytes_of(forms_again)) * rows * width);
+
     int row_threads = threads_for_row(width), block_rows = MAX(BACKWARD_THREADS / row_threads, 1);
     int blocks = MIN(CEIL_DIV(rows, block_rows), usable_sms());
-    float *partials = (float *)workspace((size_t)blocks * width * sizeof(float));
-    auto kernel = row_threads > BACKWARD_THREADS ? add_norm_backward_kernel<MAX_THREADS>
-                                                 : add_norm_backward_kernel<BACKWARD_THREADS>;
-    launch(kernel, blocks, dim3(row_threads, block_rows), 0, to_fill(d_sum), to_fill(normed_again), partials, d_normed,
+    float *partials = (float *)workspace(((size_t)blocks * width + rows) * sizeof(float));
+    float *inverses = casts_again ? partials + (size_t)blocks * width : nullptr;
+    auto kernel = row_threads > BACKWARD_THREADS ? backward_kernel_for<MAX_THREADS>(forms)
+                                                 : backward_kernel_for<BACKWARD_THREADS>(forms);
+    const Tensor again = to_fill(normed_again, forms_again);
+    launch(kernel, blocks, dim3(row_threads, block_rows), 0, to_fill(d_sum, forms), again, partials, inverses, d_normed,
            sum, *norm, rows, width, accumulate);
     add_column_sums({norm->gradient, partials, blocks, width});
+    if (!casts_again) return;
+    clear_scales(again, FORM_BY_COLUMNS);
+    launch(normed_by_columns_kernel, strips, ROTATING_THREADS, sizeof(NormedTiles), again, sum, inverses, *norm);
 }

@@ -41,8 +41,9 @@ DEVICE Floats rotate_across_lanes(Floats x) {
     return x;
 }
 
-// A block of whole warps holds `count` elements of a row, and zeros after them. Vector i of a thread is the row's
-// vector threadIdx.x + i * blockDim.x. The arguments are those of cast_int8_rows(). Once in a kernel.
+// The threads (., y) of a block, in whole warps, hold `count` elements of a row, and zeros after them. Vector i of a
+// thread is the row's vector threadIdx.x + i * blockDim.x. The arguments are those of cast_int8_rows(). The whole block
+// calls it, with a barrier between one call and the next.
 template <int N>
 DEVICE void cast_row(int8_t *out, float *scale, const Packed (&vectors)[N], int count, bool scale_is_known) {
     __shared__ unsigned of_warps[WARP];
@@ -54,11 +55,12 @@ DEVICE void cast_row(int8_t *out, float *scale, const Packed (&vectors)[N], int 
     }
     if (!scale_is_known) {
         const unsigned lane = threadIdx.x % WARP, of_warp = __reduce_max_sync(~0u, __float_as_uint(largest));
-        if (lane == 0) of_warps[threadIdx.x / WARP] = of_warp;
+        unsigned *of_row = of_warps + threadIdx.y * (blockDim.x / WARP);
+        if (lane == 0) of_row[threadIdx.x / WARP] = of_warp;
         __syncthreads();
-        largest = __uint_as_float(__reduce_max_sync(~0u, lane < blockDim.x / WARP ? of_warps[lane] : 0));
+        largest = __uint_as_float(__reduce_max_sync(~0u, lane < blockDim.x / WARP ? of_row[lane] : 0));
         row_scale = int8_scale(largest * 0.125f);
-        if (threadIdx.x == 0) *scale = row_scale;
+        if (threadIdx.x == 0 && count > 0) *scale = row_scale;
     }
     const float multiplier = __frcp_rn(row_scale) * 0.125f;
     UNROLLED for (int v = 0; v < N; v++) {

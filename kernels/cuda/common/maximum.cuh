@@ -12,6 +12,9 @@ inline Tensor to_fill(Tensor *out, unsigned forms = FORM_PLAIN) {
     return *out;
 }
 
+// Of one element in all of these forms.
+inline int bytes_of(unsigned forms) { return __builtin_popcount(forms) + (forms & FORM_PLAIN); }
+
 // The largest magnitude among the bf16 values that a thread has stored.
 struct Maximum {
     uint32_t halves = 0;

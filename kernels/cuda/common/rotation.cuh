@@ -1,5 +1,6 @@
 // Casting a matrix to INT8 by rows and by columns, a tile at a time. No tile knows the scale of a row or a column, so
-// a kernel runs twice: to MEASURE, which raises the scales, and then to CAST. Tensor cores do most of the rotation.
+// there are two sweeps: to MEASURE, which raises the scales, and then to CAST. Each is a launch, unless strips.cuh can
+// join them. Tensor cores do most of the rotation.
 #pragma once
 
 #include "kernels/cuda/common/int8.cuh"
@@ -78,7 +79,8 @@ struct Lines {
     }
 
     // They are the lines from `first_line` on of x's copy in FORM, from `position` on.
-    template <Sweep SWEEP, unsigned FORM>
+    // JOINED: this very kernel measured the scales, so the cache for constant data must not hold them.
+    template <Sweep SWEEP, unsigned FORM, bool JOINED = false>
     __device__ void finish(const Tensor &x, int first_line, int position) const {
         const Operand &to = FORM == FORM_BY_ROWS ? x.by_rows : x.by_columns;
         const int g = threadIdx.x % WARP / 4, c = threadIdx.x % 4, length = FORM == FORM_BY_ROWS ? x.columns : x.rows;
@@ -86,7 +88,8 @@ struct Lines {
             const uint32_t bits = scale_bits();
             if (c < 2) atomicMax((unsigned *)to.scales + first_line + g + 8 * c, bits);
         } else {
-            const float scales[] = {__ldg(to.scales + first_line + g), __ldg(to.scales + first_line + g + 8)};
+            const float *own = to.scales + first_line + g;
+            const float scales[] = {JOINED ? own[0] : __ldg(own), JOINED ? own[8] : __ldg(own + 8)};
             cast<SWEEP, FORM>(to.data, length, first_line, position, scales);
         }
     }
@@ -98,14 +101,18 @@ struct ByteSquare {
     uint4 bytes[8];
     Floats scales[2];
 
-    __device__ void load_from(const Tensor &x, int top, int left) {
+    // Where the lane's bytes[i] lie. Product i gives lane c the rows 16 c + 2 i and the next.
+    static __device__ const uint4 *source(const Tensor &x, int top, int left, int i) {
         const int g = threadIdx.x % WARP / 4, c = threadIdx.x % 4;
-        // Product i gives lane c the rows 16 c + 2 i and the next.
-        UNROLLED for (int i = 0; i < 8; i++) {
-            const size_t row = top + g / 2 * 16 + 2 * i + g % 2;
-            bytes[i] = *(const uint4 *)((const int8_t *)x.by_rows.data + row * x.columns + left + 16 * c);
-        }
-        UNROLLED for (int i = 0; i < 2; i++) scales[i] = load(x.by_rows.scales + top + 16 * c + 8 * i) * 0.125f;
+        const size_t row = top + g / 2 * 16 + 2 * i + g % 2;
+        return (const uint4 *)((const int8_t *)x.by_rows.data + row * x.columns + left + 16 * c);
+    }
+    __device__ void load_scales(const Tensor &x, int top) {
+        UNROLLED for (int i = 0; i < 2; i++) scales[i] = load(x.by_rows.scales + top + threadIdx.x % 4 * 16 + 8 * i) * 0.125f;
+    }
+    __device__ void load_from(const Tensor &x, int top, int left) {
+        UNROLLED for (int i = 0; i < 8; i++) bytes[i] = *source(x, top, left, i);
+        load_scales(x, top);
     }
 
     // The 16 columns from 16 * group on.
@@ -150,7 +157,7 @@ struct RotationTile {
         lines.finish<SWEEP, FORM_BY_ROWS>(x, row + first, column);
     }
 
-    template <Sweep SWEEP>
+    template <Sweep SWEEP, bool JOINED = false>
     __device__ void by_columns(const Tensor &x, int row, int column) {
         const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, top = warp / 4 * ROTATION,
                   first = warp % 4 * 16;
@@ -162,7 +169,7 @@ struct RotationTile {
             const int p = 4 * (i % 2) + lane / 8, tile_row = top + lane % 8 / 2 * 16 + 2 * p + lane % 2;
             load_matrices<true>(lines.pairs[i / 2] + 4 * (i % 2), &at(tile_row, first / VECTOR + i / 2));
         }
-        lines.finish<SWEEP, FORM_BY_COLUMNS>(x, column + first, row + top);
+        lines.finish<SWEEP, FORM_BY_COLUMNS, JOINED>(x, column + first, row + top);
     }
 };
 
