@@ -120,7 +120,7 @@ typedef struct {
     Tensor middle;      // for the layers that do not keep their own
 
     Tensor last_residual;  // after the last layer
-    Tensor selected;       // its rows that have a target, normed
+    floatX *selected;      // its rows that have a target, normed
     Tensor chunk, logits;  // some of those rows, and their logits
     Operand head_by_rows;  // the head's weight, cast
 } Common;
@@ -297,7 +297,6 @@ static void lay_out_common(Model *model, Arena *arena, size_t T) {
         {&s->d_residual,    C,     ALWAYS,  ALWAYS,      IN_BACKWARD, NEVER_KEPT},
         {&s->middle,        C,     ALWAYS,  0,           0,           NEVER_KEPT},
         {&s->last_residual, C,     IN_HEAD, 0,           0,           NEVER_KEPT},
-        {&s->selected,      C,     IN_HEAD, 0,           0,           NEVER_KEPT},
     };
     // clang-format on
 
@@ -305,6 +304,7 @@ static void lay_out_common(Model *model, Arena *arena, size_t T) {
     activations_begin_common(&model->common_memory, arena, (int)T, format, !weights_are_frozen(&model->weights));
     activations_add_tensors(&model->common_memory, tensors, COUNT_OF(tensors));
     weights_add_scratch(&model->weights, &model->common_memory);
+    s->selected = s->d_residual.plain;  // which the head writes last of all
 }
 
 // Logits are V wide, so the head makes them for this many rows at a time. Fewer would be slow: each chunk rewrites the
@@ -939,7 +939,7 @@ static Head head_begin(Model *model, Pass pass) {
     activations_enter(&model->common_memory, IN_HEAD, pack->layout.rows);
     Tensor normed = plain_tensor(s->normed.plain, s->normed.rows, s->normed.columns);  // its copies are not live
     add_norm_forward(&normed, s->last_residual.plain, last->activations.middle.plain, s->branch.plain, &head.norm);
-    select_rows(s->selected.plain, s->normed.plain, pack->row_of_target, pack->head_rows, s->normed.columns);
+    select_rows(s->selected, s->normed.plain, pack->row_of_target, pack->head_rows, s->normed.columns);
     head.unit = unit_acquire(&model->weights, unit_of(model, model->head), pass == PASS_TRAIN);
     head.linear = unit_linear(&model->weights, &head.unit, model->head, 1);
     // The gradient of the input stays in floatX. A row of it sums one large term and V tiny ones: 8 bits would lose
@@ -953,7 +953,7 @@ static Head head_begin(Model *model, Pass pass) {
 static Tensor chunk_at(const Model *model, int first) {
     Tensor chunk = model->common.chunk;
     chunk.rows = MIN(chunk.rows, model->pack.head_rows - first);
-    chunk.plain = model->common.selected.plain + (size_t)first * chunk.columns;
+    chunk.plain = model->common.selected + (size_t)first * chunk.columns;
     chunk.ready = FORM_PLAIN;
     return chunk;
 }

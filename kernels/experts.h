@@ -113,7 +113,7 @@ void sum_from_experts(Tensor *out, const floatX *sorted, const Routing *routing,
 void multiply_grouped(floatX *out, Operand a, Operand b, int m, int n, int k, Direction direction, bool accumulate,
                       Experts experts);
 
-// cast_int8() by columns for each of the `count` matrices of a weight, from its copy by rows. The copy is (count,
+// The copy by columns of each of the `count` matrices of a weight, from its copy by rows. The copy is (count,
 // columns, rows / count), and has (count, columns) scales.
 void cast_experts_by_columns(Tensor *weight, int count);
 

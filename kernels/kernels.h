@@ -67,8 +67,7 @@ typedef struct {
 // scales are set from what the stretch holds of each row. Without `out`, that is all.
 void cast_int8_rows(int8_t *out, float *scales, const floatX *x, Stretch stretch, bool scales_are_known);
 
-// Writes these copies of x, for the backward pass. If its plain form is not ready, it is made from the copy by rows:
-// turned back, scaled, and rounded to floatX. Rows and columns are multiples of ROTATION.
+// Writes these copies of x from its plain form, for the backward pass. Rows and columns are multiples of ROTATION.
 //
 // A scale here comes from a bound that needs no rotation: the line's largest sum of a block's magnitudes, over 8. That
 // is exact for a lone outlier, and under a bit too large otherwise. Back ends add in different orders, so that a byte
@@ -77,6 +76,11 @@ void cast_int8_rows(int8_t *out, float *scales, const floatX *x, Stretch stretch
 // A tensor that dithers gets next_dither() added before rounding, from random_bits(form, index in the copy / 16). Its
 // many tiny values then count on average, where they would all have become zero.
 void cast_int8(const Tensor *x, unsigned forms);
+
+// The same by columns for a weight, which has only its copy by rows: that is turned back, scaled, and rounded to
+// floatX. The first op only raises the scales, so that ranks can share out the rows. The second casts by them.
+void measure_weight_columns(const Tensor *x);
+void cast_weight_columns(const Tensor *x);
 
 // out (n) = the largest of n_pieces pieces of n scales. NaN is larger than all. `out` may be the first piece.
 void largest_of_pieces(float *out, const float *pieces, int n_pieces, size_t n, Stream stream);

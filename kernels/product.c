@@ -44,11 +44,14 @@ static void cast_to_e4m3(const Tensor *x, unsigned forms) {
 void prepare(Tensor *x, unsigned forms) {
     const unsigned missing = forms & ~x->ready & ~FORM_PLAIN;
     if (!missing) return;
-    if (!(x->ready & (FORM_PLAIN | FORM_BY_ROWS))) {
+    const bool is_weight = !x->plain && (x->ready & FORM_BY_ROWS);
+    if (!(x->ready & FORM_PLAIN) && !is_weight) {
         fail_run("a product reads a tensor that no op has written. This is a bug in train_qwen.");
     }
     if (x->by_columns.format == FORMAT_E4M3) {
         cast_to_e4m3(x, missing);
+    } else if (is_weight) {
+        cast_weight_columns(x);
     } else if (missing == FORM_BY_ROWS && !x->dithers &&
                x->columns <= INT8_WIDEST_ROW) {  // in one pass, where cast_int8() takes two
         cast_int8_rows(x->by_rows.data, x->by_rows.scales, x->plain, (Stretch){0, elements_of(x), x->columns}, false);

@@ -45,9 +45,8 @@ static void check_casts(int rows, int columns) {
     fill_normal(x.rows(3, 1), 0, 0);
     fill_normal(x.rows(rows - 1, 1).columns(columns - 1, 1), 0, -1e4f);
     Int8Copies both(x), alone(x), weight(x);
-    auto cast = [&](const Int8Copies &copies, unsigned forms, unsigned ready) {
+    auto cast = [&](const Int8Copies &copies, unsigned forms) {
         Tensor tensor = copies.tensor();
-        tensor.ready = ready;
         OP(cast_int8)(&tensor, forms);
     };
     Action cast_rows = [&] {
@@ -58,7 +57,7 @@ static void check_casts(int rows, int columns) {
         tensor.dithers = true;
         OP(cast_int8)(&tensor, BOTH);
     };
-    run_both([&] { cast(both, BOTH, FORM_PLAIN), dither(); });
+    run_both([&] { cast(both, BOTH), dither(); });
     both.expect_twins(BOTH);
     alone.expect_twins(BOTH);
     Int8Copies by_columns(x);
@@ -68,19 +67,25 @@ static void check_casts(int rows, int columns) {
         cast_int8(&tensor, FORM_BY_COLUMNS);
     });
     by_columns.expect_same_as(alone, FORM_BY_COLUMNS);
-    run_gpu([&] { cast(alone, FORM_BY_ROWS, FORM_PLAIN), cast(alone, FORM_BY_COLUMNS, FORM_PLAIN); });
+    run_gpu([&] { cast(alone, FORM_BY_ROWS), cast(alone, FORM_BY_COLUMNS); });
     alone.expect_same_as(both, BOTH);
     if (columns <= INT8_WIDEST_ROW) {
-        run_both([&] { cast_rows(), cast(weight, FORM_BY_COLUMNS, FORM_BY_ROWS); });
+        auto on_weight = [&](void (*op)(const Tensor *)) {
+            const Tensor tensor = weight.tensor();
+            op(&tensor);
+        };
+        fill_normal(weight.column_scales, 0, 0);
+        run_both([&] { cast_rows(), on_weight(OP(measure_weight_columns)), on_weight(OP(cast_weight_columns)); });
         expect_twin_bits(weight.by_rows);
         expect_twin_bits(weight.row_scales);
         weight.expect_twins(FORM_BY_COLUMNS);
         time_gpu("rows", cast_rows);
-        time_gpu("weight", [&] { cast(weight, FORM_BY_COLUMNS, FORM_BY_ROWS); });
+        time_gpu("weight's scales", [&] { on_weight(measure_weight_columns); });
+        time_gpu("weight", [&] { on_weight(cast_weight_columns); });
     }
-    time_gpu("columns", [&] { cast(both, FORM_BY_COLUMNS, FORM_PLAIN); });
+    time_gpu("columns", [&] { cast(both, FORM_BY_COLUMNS); });
     time_gpu("dithered", dither);
-    time_gpu("both", [&] { cast(both, BOTH, FORM_PLAIN); });
+    time_gpu("both", [&] { cast(both, BOTH); });
 }
 
 // As two ranks do: each measures its part, they take the larger scales, and each casts its part.
@@ -146,25 +151,31 @@ static void check_norm_casts(int rows, int width) {
     auto x = normal("x", rows, width), branch = normal("branch", rows, width), sum = poisoned("sum", rows, width);
     auto weight = normal<float>("weight", 1, width, 0.3f);
     const Norm norm = {weight, nullptr, 1, 1e-6f};
-    check_op_casts("forward", rows, width, FORM_BY_ROWS, [&](Tensor *out) { add_norm_forward(out, sum, x, branch, &norm); });
-    check_op_casts("d_sum", rows, width, FORM_BY_ROWS, [&](Tensor *out) { add_norm_backward(out, nullptr, branch, x, &norm, false); });
+    check_op_casts("forward", rows, width, FORM_BY_ROWS,
+                   [&](Tensor *out) { add_norm_forward(out, sum, x, branch, &norm); });
+    check_op_casts("d_sum", rows, width, FORM_BY_ROWS,
+                   [&](Tensor *out) { add_norm_backward(out, nullptr, branch, x, &norm, false); });
     if (rows % ROTATION) return;
-    check_op_casts("again", rows, width, FORM_BY_COLUMNS, [&](Tensor *out) { add_norm_backward(sum.tensor(), out, branch, x, &norm, false); });
+    check_op_casts("again", rows, width, FORM_BY_COLUMNS,
+                   [&](Tensor *out) { add_norm_backward(sum.tensor(), out, branch, x, &norm, false); });
 }
 
 static void check_gated_norm_casts(int rows, DeltaShape shape) {
     const int width = delta_value_width(shape), z_column = delta_qkv_width(shape);
-    auto x = normal("x", rows, width), qkvz = normal("qkvz", rows, z_column + width), d_out = normal("d_out", rows, width);
+    auto x = normal("x", rows, width), qkvz = normal("qkvz", rows, z_column + width),
+         d_out = normal("d_out", rows, width);
     auto weight = normal<float>("weight", 1, shape.head_size, 0.3f, 1);
     const Norm frozen = {weight, nullptr, 0, 1e-6f};
-    check_op_casts("forward", rows, width, FORM_BY_ROWS, [&](Tensor *out) { gated_norm_forward(out, x, qkvz, &frozen, shape); });
+    check_op_casts("forward", rows, width, FORM_BY_ROWS,
+                   [&](Tensor *out) { gated_norm_forward(out, x, qkvz, &frozen, shape); });
 
     struct Gradients {
         Array<floatX> d_x, d_qkvz;
         Array<float> d_weight;
     };
     auto gradients = [&] {
-        return Gradients{poisoned("d_x", rows, width), normal("d_qkvz", rows, z_column + width, 0), normal<float>("d_weight", 1, shape.head_size, 0)};
+        return Gradients{poisoned("d_x", rows, width), normal("d_qkvz", rows, z_column + width, 0),
+                         normal<float>("d_weight", 1, shape.head_size, 0)};
     };
     const Gradients plain = gradients(), casting = gradients();
     check_op_casts("again", rows, width, FORM_BY_COLUMNS, [&](Tensor *again) {

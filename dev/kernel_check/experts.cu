@@ -171,7 +171,7 @@ static void check_fused(const SortedRows &rows, Format format, Format kept_as, i
     time_gpu("d_swiglu", [&] { fused.run_backward(backward, weights); });
 }
 
-// Each expert's copy has the bits of cast_int8() on its matrix alone.
+// Each expert's copy has the bits of cast_weight_columns() on its matrix alone.
 static void check_cast(int count, int rows, int columns) {
     const Int8Copies stack(normal("weights", (size_t)count * rows, columns)), one(poisoned("one", rows, columns));
     auto bytes = poisoned<int8_t>("by columns", (size_t)count * columns, rows);
@@ -187,7 +187,8 @@ static void check_cast(int count, int rows, int columns) {
         Tensor matrix = one.tensor();
         matrix.by_rows = operand_in(FORMAT_INT8, stack.by_rows + e * rows * columns, stack.row_scales + e * rows);
         matrix.ready = FORM_BY_ROWS;
-        cast_int8(&matrix, FORM_BY_COLUMNS);
+        device_zero(matrix.by_columns.scales, columns * sizeof(float), STREAM_COMPUTE);
+        measure_weight_columns(&matrix), cast_weight_columns(&matrix);
         expect_same_bits(bytes.rows(e * columns, columns), one.by_columns);
         expect_same_bits(scales.rows(e * columns, columns), one.column_scales);
     }

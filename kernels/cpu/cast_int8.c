@@ -52,17 +52,29 @@ void cast_int8_rows(int8_t *out, float *scales, const floatX *x, Stretch stretch
     store_int8_rows(out, scales, x, stretch, scales_are_known);
 }
 
-// Line `line` of the copy in `form`, as cast_int8() describes it. `values` are overwritten.
-static void cast_line_by_bound(const Tensor *x, unsigned form, size_t line, float *values, size_t n) {
-    const Operand to = form == FORM_BY_ROWS ? x->by_rows : x->by_columns;
-    uint32_t largest = 0, draw = 0;
+enum { SETS_SCALES = 1, RAISES_SCALES = 2, CASTS = 4 };
+
+static float scale_by_bound(const float *values, size_t n) {
+    uint32_t largest = 0;
     for (const float *block = values; block < values + n; block += ROTATION) {
         double sum = 0;
 #pragma omp simd reduction(+ : sum)
         for (int i = 0; i < ROTATION; i++) sum += fabsf(block[i]);
         largest = MAX(largest, magnitude_bits((float)sum));
     }
-    to.scales[line] = int8_scale(float_of_bits(largest) * 0.125f);
+    return int8_scale(float_of_bits(largest) * 0.125f);
+}
+
+// Line `line` of the copy in `form`, as cast_int8() describes it. `values` are overwritten.
+static void cast_line_by_bound(const Tensor *x, unsigned form, size_t line, float *values, size_t n, int work) {
+    const Operand to = form == FORM_BY_ROWS ? x->by_rows : x->by_columns;
+    if (work & SETS_SCALES) to.scales[line] = scale_by_bound(values, n);
+    if (work & RAISES_SCALES) {
+        const uint32_t own = magnitude_bits(scale_by_bound(values, n));
+        to.scales[line] = float_of_bits(MAX(own, magnitude_bits(to.scales[line])));
+    }
+    if (!(work & CASTS)) return;
+    uint32_t draw = 0;
     rotate(values, n);
     const float multiplier = 1 / to.scales[line];
     int8_t *out = (int8_t *)to.data + line * n;
@@ -74,11 +86,12 @@ static void cast_line_by_bound(const Tensor *x, unsigned form, size_t line, floa
 }
 
 // ROTATION lines at a time, so that reading columns uses whole cache lines.
-static void store_copy(const Tensor *out, const floatX *values, unsigned form) {
+static void store_copy(const Tensor *out, const floatX *values, unsigned form, int work) {
     const bool by_rows = form == FORM_BY_ROWS;
     const size_t n_lines = by_rows ? out->rows : out->columns, length = by_rows ? out->columns : out->rows;
-    WRITES((int8_t *)(by_rows ? out->by_rows : out->by_columns).data, n_lines * length);
-    WRITES((by_rows ? out->by_rows : out->by_columns).scales, n_lines);
+    const Operand copy = by_rows ? out->by_rows : out->by_columns;
+    if (work & CASTS) WRITES((int8_t *)copy.data, n_lines * length);
+    declare_access(copy.scales, n_lines * sizeof *copy.scales, work != CASTS);
 #pragma omp parallel for
     for (size_t first = 0; first < n_lines; first += ROTATION) {
         float *lines = allocate(ROTATION * length, sizeof *lines);
@@ -86,14 +99,15 @@ static void store_copy(const Tensor *out, const floatX *values, unsigned form) {
         for (size_t t = 0; !by_rows && t < length; t++) {
             for (size_t j = 0; j < ROTATION; j++) lines[j * length + t] = to_float(values[t * n_lines + first + j]);
         }
-        for (size_t j = 0; j < ROTATION; j++) cast_line_by_bound(out, form, first + j, lines + j * length, length);
+        for (size_t j = 0; j < ROTATION; j++)
+            cast_line_by_bound(out, form, first + j, lines + j * length, length, work);
         free(lines);
     }
 }
 
 void store_int8_copies(const Tensor *out, const floatX *values, unsigned forms) {
-    if (forms & FORM_BY_ROWS) store_copy(out, values, FORM_BY_ROWS);
-    if (forms & FORM_BY_COLUMNS) store_copy(out, values, FORM_BY_COLUMNS);
+    if (forms & FORM_BY_ROWS) store_copy(out, values, FORM_BY_ROWS, SETS_SCALES | CASTS);
+    if (forms & FORM_BY_COLUMNS) store_copy(out, values, FORM_BY_COLUMNS, SETS_SCALES | CASTS);
 }
 
 void finish_and_cast(Tensor *out, unsigned casts) {
@@ -125,10 +139,24 @@ static floatX *turned_back(const Tensor *x) {
 
 void cast_int8(const Tensor *x, unsigned forms) {
     CPU_OP("cast_int8");
-    floatX *made = x->ready & FORM_PLAIN ? NULL : turned_back(x);
-    if (!made) READS(x->plain, elements_of(x));
-    store_int8_copies(x, made ? made : x->plain, forms);
-    free(made);
+    READS(x->plain, elements_of(x));
+    store_int8_copies(x, x->plain, forms);
+}
+
+static void sweep_weight(const Tensor *x, int work) {
+    floatX *values = turned_back(x);
+    store_copy(x, values, FORM_BY_COLUMNS, work);
+    free(values);
+}
+
+void measure_weight_columns(const Tensor *x) {
+    CPU_OP("measure_weight_columns");
+    sweep_weight(x, RAISES_SCALES);
+}
+
+void cast_weight_columns(const Tensor *x) {
+    CPU_OP("cast_weight_columns");
+    sweep_weight(x, CASTS);
 }
 
 void cast_experts_by_columns(Tensor *weight, int count) {
@@ -139,9 +167,7 @@ void cast_experts_by_columns(Tensor *weight, int count) {
         one.by_rows.data = (int8_t *)one.by_rows.data + e * elements_of(&one);
         one.by_columns.data = (int8_t *)one.by_columns.data + e * elements_of(&one);
         one.by_rows.scales += e * one.rows, one.by_columns.scales += e * one.columns;
-        floatX *values = turned_back(&one);
-        store_int8_copies(&one, values, FORM_BY_COLUMNS);
-        free(values);
+        sweep_weight(&one, SETS_SCALES | CASTS);
     }
     weight->ready |= FORM_BY_COLUMNS;
 }

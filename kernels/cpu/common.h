@@ -70,7 +70,8 @@ static inline void finish_plain(Tensor *out) {
 void store_int8_rows(int8_t *out, float *scales, const floatX *x, Stretch stretch, bool scales_are_known);
 void store_int8_copies(const Tensor *out, const floatX *values, unsigned forms);
 
-// finish_plain() for an op that can make the INT8 copy `casts`. A plain form that the GPU leaves out is filled with NaN.
+// finish_plain() for an op that can make the INT8 copy `casts`. A plain form that the GPU leaves out is filled with
+// NaN.
 void finish_and_cast(Tensor *out, unsigned casts);
 
 // An op that can cast writes all of a tensor into begin_values(), which is NULL for no tensor. finish_values() then

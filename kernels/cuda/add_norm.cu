@@ -54,8 +54,8 @@ static __global__ void __maxnreg__(32)
 // in registers. Unless NULL, `inverses` (rows) gets what normed_by_columns_kernel() needs.
 template <int THREADS, bool INT8>
 static __global__ void __launch_bounds__(THREADS, 1)
-    add_norm_backward_kernel(Tensor d_sum, Tensor normed_again, float *partials, float *inverses, const bf16 *d_normed, const bf16 *sum,
-                             Norm norm, int rows, int width, bool accumulate) {
+    add_norm_backward_kernel(Tensor d_sum, Tensor normed_again, float *partials, float *inverses, const bf16 *d_normed,
+                             const bf16 *sum, Norm norm, int rows, int width, bool accumulate) {
     __shared__ float warp_sums[2][2][WARP];
     int column = threadIdx.x * VECTOR, my_rows = column < width ? rows : 0, stride = gridDim.x * blockDim.y;
     Floats scale = load_scale(norm, column < width ? column : 0), d_weight = {};
@@ -78,17 +78,18 @@ static __global__ void __launch_bounds__(THREADS, 1)
         sum_over_row(sums, warp_sums[turn]);
         Packed result[1] = {};
         if (row < my_rows) {
-        float inverse = inverse_rms(sums[0], width, norm.eps);
-        Floats unit = x * inverse;
-        if (inverses && column == 0) inverses[row] = inverse;
- if (normed_again.ready & FORM_PLAIN) store(normed_again.plain + at, unit * scale, of_normed);
-        add_product(d_weight, d, unit);
-        Floats d_x = through_norm(d * scale, unit, sums[1] * inverse * (1.0f / width), inverse);
-        result[0] = pack(d_x + unpack(before));
-        store(d_sum.plain + at, result[0], of_d_sum);
+            float inverse = inverse_rms(sums[0], width, norm.eps);
+            Floats unit = x * inverse;
+            if (inverses && column == 0) inverses[row] = inverse;
+            if (normed_again.ready & FORM_PLAIN) store(normed_again.plain + at, unit * scale, of_normed);
+            add_product(d_weight, d, unit);
+            Floats d_x = through_norm(d * scale, unit, sums[1] * inverse * (1.0f / width), inverse);
+            result[0] = pack(d_x + unpack(before));
+            store(d_sum.plain + at, result[0], of_d_sum);
         }
         if constexpr (INT8) {
-            cast_row((int8_t *)d_sum.by_rows.data + (size_t)row * width, d_sum.by_rows.scales + row, result, row < rows ? width : 0, false);
+            cast_row((int8_t *)d_sum.by_rows.data + (size_t)row * width, d_sum.by_rows.scales + row, result,
+                     row < rows ? width : 0, false);
         }
     }
     of_d_sum.raise_as_block(d_sum.maximum);
@@ -117,13 +118,14 @@ void add_norm_forward(Tensor *normed, floatX *sum, const floatX *x, const floatX
     const int rows = normed->rows, width = normed->columns;
     const unsigned forms = forms_to_write(normed, FORM_BY_ROWS);
     OpScope scope("add_norm_forward", 0, ((branch ? 3.0 : 1.0) * sizeof(bf16) + bytes_of(forms)) * rows * width);
-    launch(forms & FORM_BY_ROWS ? add_norm_forward_kernel<true> : add_norm_forward_kernel<false>, rows, threads_for_row(width), 0,
-           to_fill(normed, forms), sum, x, branch, *norm, width);
+    launch(forms & FORM_BY_ROWS ? add_norm_forward_kernel<true> : add_norm_forward_kernel<false>, rows,
+           threads_for_row(width), 0, to_fill(normed, forms), sum, x, branch, *norm, width);
 }
 
 template <int THREADS>
 static auto backward_kernel_for(unsigned d_sum_forms) {
-    return d_sum_forms & FORM_BY_ROWS ? add_norm_backward_kernel<THREADS, true> : add_norm_backward_kernel<THREADS, false>;
+    return d_sum_forms & FORM_BY_ROWS ? add_norm_backward_kernel<THREADS, true>
+                                      : add_norm_backward_kernel<THREADS, false>;
 }
 
 void add_norm_backward(Tensor *d_sum, Tensor *normed_again, const floatX *d_normed, const floatX *sum, const Norm *norm,
@@ -132,9 +134,12 @@ void add_norm_backward(Tensor *d_sum, Tensor *normed_again, const floatX *d_norm
     const dim3 strips = NormedTiles::grid(*d_sum);
     const unsigned forms = forms_to_write(d_sum, FORM_BY_ROWS) | FORM_PLAIN;
     unsigned forms_again = forms_to_write(normed_again, FORM_BY_COLUMNS);
-    if ((forms_again & FORM_BY_COLUMNS) && !strips_fit(normed_by_columns_kernel, strips, sizeof(NormedTiles))) forms_again = FORM_PLAIN;
+    if ((forms_again & FORM_BY_COLUMNS) && !strips_fit(normed_by_columns_kernel, strips, sizeof(NormedTiles)))
+        forms_again = FORM_PLAIN;
     const bool casts_again = forms_again & FORM_BY_COLUMNS;
-    OpScope scope("add_norm_backward", 0, ((2.0 + accumulate + casts_again) * sizeof(bf16) + bytes_of(forms) + bytes_of(forms_again)) * rows * width);
+    OpScope scope(
+        "add_norm_backward", 0,
+        ((2.0 + accumulate + casts_again) * sizeof(bf16) + bytes_of(forms) + bytes_of(forms_again)) * rows * width);
 
     int row_threads = threads_for_row(width), block_rows = MAX(BACKWARD_THREADS / row_threads, 1);
     int blocks = MIN(CEIL_DIV(rows, block_rows), usable_sms());

@@ -49,37 +49,6 @@ static __global__ void gradient_reduce_fp32_kernel(float *gradient, double *part
     store_squares(partials, squares);
 }
 
-template <bool WHOLE>
-static __global__ void __maxnreg__(32) slim_kernel(bf16 *gradient, double *partials, const bf16 *pieces, int n_pieces,
-                                              size_t stride, size_t n, bool accumulate, Noise noise) {
-    float squares = 0;
-    const unsigned vectors = n / VECTOR;
-    if (n_pieces == 0) {
-#pragma unroll 4
-        for (unsigned v = blockIdx.x * 128 + threadIdx.x; v < vectors; v += gridDim.x * 128) {
-            const Floats x = unpack(__ldcs((const Packed *)gradient + v));
-            squares += dot(x, x);
-        }
-    } else
-    for (unsigned v = blockIdx.x * 128 + threadIdx.x; v < vectors; v += gridDim.x * 128) {
-        const size_t at = (size_t)v * VECTOR;
-        Floats sum = {};
-        if (accumulate) sum = load(gradient + at);
-        const Packed *from = (const Packed *)(pieces + at);
-#pragma unroll 2
-        for (int p = 0; p < n_pieces; p++, from += stride / VECTOR) sum = sum + unpack(__ldcs(from));
-        Elements<bf16> result;
-            FOR_VECTOR(i) {
-                uint32_t draw = random_bits(noise.key, noise.first_index + at + i);
-                result.values[i] = to_floatX_stochastic(sum[i], draw & 0xffff);
-                sum[i] = to_float(result.values[i]);
-            }
-            store_elements<WHOLE>(gradient + at, result, 8);
-        squares += dot(sum, sum);
-    }
-    store_squares(partials, squares);
-}
-
 static int blocks_for(size_t threads) { return (int)MIN(threads / THREADS + 1, (size_t)MAX_BLOCKS); }
 
 void gradient_reduce(floatX *gradient, double *sum_squares, const floatX *pieces, int n_pieces, size_t stride, size_t n,
@@ -89,13 +58,6 @@ void gradient_reduce(floatX *gradient, double *sum_squares, const floatX *pieces
     int blocks = blocks_for(n / VECTOR);
     double *partials = (double *)workspace(blocks * sizeof(double), stream);
     bool whole = n % VECTOR == 0 && (n_pieces <= 1 || stride % VECTOR == 0);
-    static int mode = getenv("XR") ? atoi(getenv("XR")) : 0;
-    if (whole && mode) {
-        cudaFuncSetAttribute(slim_kernel<true>, cudaFuncAttributePreferredSharedMemoryCarveout, 100);
-        cudaLaunchAttribute a = {}; a.id = cudaLaunchAttributePriority; a.val.priority = 0;
-        cudaLaunchConfig_t c = {dim3(blocks), dim3(128), 0, cuda_stream(stream), &a, mode == 2 ? 1u : 0u};
-        CUDA_CHECK(cudaLaunchKernelEx(&c, slim_kernel<true>, gradient, partials, pieces, n_pieces, stride, n, accumulate, noise));
-    } else
     launch_on(stream, whole ? gradient_reduce_kernel<true> : gradient_reduce_kernel<false>, blocks, THREADS, 0,
               gradient, partials, pieces, n_pieces, stride, n, accumulate, noise);
     if (sum_squares) sum_partials(sum_squares, partials, blocks, false, stream);

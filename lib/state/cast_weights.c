@@ -131,6 +131,28 @@ static Range rows_of_unit(const ParameterTable *table, int unit) {
     return (Range){first->first_row, last->first_row + last->elements / last->columns - first->first_row};
 }
 
+void cast_measure_columns(const State *state, int unit, uint8_t *bytes) {
+    const UnitShape *shape = &state->table->units[unit];
+    const Topology *t = &state->topology;
+    for (int i = 0, g = shape->first_cast_group; i < shape->n_cast_groups; i++, g++) {
+        const CastGroup *group = &state->table->cast_groups[g], *last = group + (shape->n_cast_groups - 1 - i);
+        float *scales = state->column_scales + group->first_column;
+        if (i == 0) {
+            const size_t end = last->first_column + (last->is_of_experts ? 0 : last->columns);
+            device_zero(scales, (end - group->first_column) * sizeof *scales, STREAM_COMPUTE);
+        }
+        const size_t blocks = group->elements / group->columns / ROTATION;
+        const size_t first = CEIL_DIV(blocks * t->shard_rank, t->shard_ranks) * ROTATION;
+        const size_t end = CEIL_DIV(blocks * (t->shard_rank + 1), t->shard_ranks) * ROTATION;
+        if (group->is_of_experts || first == end) continue;
+        Tensor part = {.rows = (int)(end - first), .columns = group->columns};
+        part.by_rows = cast_group_operand(state, g, bytes + first * group->columns);
+        part.by_rows.scales += first;
+        part.by_columns = operand_in(FORMAT_INT8, NULL, scales);
+        measure_weight_columns(&part);
+    }
+}
+
 // ---------------------------------------------------------------------------------------------------------------
 // Either
 

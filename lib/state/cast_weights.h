@@ -20,6 +20,10 @@ void cast_share(uint8_t *out, const State *state, int unit);
 // Moves a frozen 8-bit unit from where it was loaded to where it stays. Does nothing to other units.
 void cast_unit_loaded(State *state, int unit);
 
+// The backward pass casts INT8 weights by columns too, and a column's scale needs all of its rows. So each rank
+// measures a part of them while the unit is whole in `bytes`. The caller takes the largest over the ranks.
+void cast_measure_columns(const State *state, int unit, uint8_t *bytes);
+
 // The cast matrices of a group, from `bytes`, which is their unit's whole.
 Operand cast_group_operand(const State *state, int group, uint8_t *bytes);
 

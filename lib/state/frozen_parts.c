@@ -81,4 +81,5 @@ void table_split_off_frozen(ParameterTable *table) {
     free(placed), free(table->units), free(table->cast_groups), free(fresh.parameters);
     table->units = fresh.units, table->n_units = fresh.n_units;
     table->cast_groups = fresh.cast_groups, table->n_cast_groups = fresh.n_cast_groups;
+    table->cast_columns = fresh.cast_columns;
 }

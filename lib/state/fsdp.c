@@ -61,7 +61,8 @@ void fsdp_lay_out(Fsdp *fsdp, Arena *arena, const ParameterTable *table, Topolog
     lay_out_stages(fsdp, arena);
     bool vectors_travel = topology_ranks(&topology) > 1 && table->n_trained_vectors > 0;
     fsdp->vector_pieces = arena_take_floats(arena, PART_SLOTS, vectors_travel ? fsdp->state.vectors.size : 0);
-    fsdp->scale_pieces = arena_take_floats(arena, PART_SLOTS, is_sharded(fsdp) ? fsdp->state.n_int8_scales : 0);
+    const size_t scales = MAX(fsdp->state.n_int8_scales, fsdp->state.n_column_scales);
+    fsdp->scale_pieces = arena_take_floats(arena, PART_SLOTS, is_sharded(fsdp) ? scales : 0);
     fsdp->sum_squares = arena_take(arena, PART_SMALL, (table->n_units + 1) * sizeof(double));
 }
 
@@ -121,17 +122,18 @@ static void compute_waits_as(const char *name, Event *event) {
 
 static bool is_cast(const Fsdp *fsdp, int unit) { return shape_of(fsdp, unit)->n_cast_groups > 0; }
 
-// Each rank takes the largest over one piece of the rows, and then all get all. An emulation moves as many bytes, but
+// Each rank takes the largest over one piece of the scales, and then all get all. An emulation moves as many bytes, but
 // keeps its scales as they are.
-static void agree_on_int8_scales(Fsdp *fsdp) {
+static void agree_on_scales(Fsdp *fsdp, float *scales, size_t count) {
+    if (!is_sharded(fsdp) || count == 0) return;
     const State *state = &fsdp->state;
-    const size_t size = state->n_int8_scales / state->topology.shard_ranks;
-    float *agreed = state->topology.emulated ? fsdp->scale_pieces : state->int8_scales;
+    const size_t size = count / state->topology.shard_ranks;
+    float *agreed = state->topology.emulated ? fsdp->scale_pieces : scales;
     float *own = agreed + size * state->topology.shard_rank;
     const char *name = "the weights' scales";
     event_record(fsdp->scales_measured, STREAM_COMPUTE);
     stream_wait(STREAM_COLLECTIVE, fsdp->scales_measured);
-    exchange(fsdp, ALL_TO_ALL, fsdp->scale_pieces, state->int8_scales, size * sizeof(float), GROUP_SHARD, name);
+    exchange(fsdp, ALL_TO_ALL, fsdp->scale_pieces, scales, size * sizeof(float), GROUP_SHARD, name);
     largest_of_pieces(own, fsdp->scale_pieces, state->topology.shard_ranks, size, STREAM_COLLECTIVE);
     exchange(fsdp, ALL_GATHER, agreed, own, size * sizeof(float), GROUP_SHARD, name);
     event_record(fsdp->scales_agreed, STREAM_COLLECTIVE);
@@ -149,7 +151,7 @@ static uint8_t *cast_own_share(Fsdp *fsdp, int unit) {
         const bool reads_all = is_sharded(fsdp) || state->table->format == FORMAT_E4M3;
         for (int u = 0; reads_all && u < state->table->n_units; u++) fsdp_await_update(fsdp, u);
         cast_measure(state, fsdp->has_been_updated);
-        if (is_sharded(fsdp) && state->n_int8_scales > 0) agree_on_int8_scales(fsdp);
+        agree_on_scales(fsdp, state->int8_scales, state->n_int8_scales);
         fsdp->scales_are_current = true;
     }
     uint8_t *bytes = fsdp->keeps_casts ? state->shares[unit].kept_bytes : slot_of(fsdp, unit)->own_bytes;
@@ -197,7 +199,7 @@ void fsdp_prefetch_from_host(Fsdp *fsdp, int unit) {
     if (fsdp->state.shares[unit].weights_on_host) fsdp_prefetch(fsdp, unit);
 }
 
-UnitWeights fsdp_acquire(Fsdp *fsdp, int unit) {
+static UnitWeights whole_weights(Fsdp *fsdp, int unit) {
     const Share *share = &fsdp->state.shares[unit];
     fsdp_await_update(fsdp, unit);
     if (!comes_to_slot(fsdp, unit)) {
@@ -208,6 +210,20 @@ UnitWeights fsdp_acquire(Fsdp *fsdp, int unit) {
     compute_waits_as(share->weights_on_host ? HOST_WAIT_OP_NAME : WAIT_OP_NAME, slot_of(fsdp, unit)->gathered);
     slot_of(fsdp, unit)->in_use = true;
     return weights_in_slot(fsdp, unit);
+}
+
+UnitWeights fsdp_acquire(Fsdp *fsdp, int unit) {
+    const UnitWeights whole = whole_weights(fsdp, unit);
+    if (fsdp->state.n_column_scales > 0 && is_cast(fsdp, unit) && !fsdp->progress[unit].has_column_scales) {
+        cast_measure_columns(&fsdp->state, unit, whole.bytes);
+        fsdp->progress[unit].has_column_scales = fsdp->column_scales_differ = true;
+    }
+    return whole;
+}
+
+void fsdp_ready_for_backward(Fsdp *fsdp) {
+    if (fsdp->column_scales_differ) agree_on_scales(fsdp, fsdp->state.column_scales, fsdp->state.n_column_scales);
+    fsdp->column_scales_differ = false;
 }
 
 void fsdp_release(Fsdp *fsdp, int unit) {
@@ -270,7 +286,7 @@ void fsdp_await_update(Fsdp *fsdp, int unit) {
 void fsdp_weights_updated(Fsdp *fsdp, int unit) {
     event_record(fsdp->progress[unit].updated, update_stream(&fsdp->state.shares[unit]));
     slot_of(fsdp, unit)->unit = -1;
-    fsdp->scales_are_current = fsdp->progress[unit].is_cast = false;
+    fsdp->scales_are_current = fsdp->progress[unit].is_cast = fsdp->progress[unit].has_column_scales = false;
     fsdp->has_been_updated = true;
 }
 

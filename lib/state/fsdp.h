@@ -21,9 +21,10 @@ typedef struct {
 } Slot;
 
 typedef struct {
-    Event *updated;  // by the optimizer
-    bool is_cast;    // Share.kept_bytes are current
-    int reductions;  // so far in this step
+    Event *updated;          // by the optimizer
+    bool is_cast;            // Share.kept_bytes are current
+    bool has_column_scales;  // this rank has measured its part of them
+    int reductions;          // so far in this step
 } UnitProgress;
 
 // Holds one piece of the optimizer state that lives on the host. While one arrives, one is updated and one leaves.
@@ -45,7 +46,7 @@ typedef struct {
     double *sum_squares;     // (units + 1) of this rank's shares, then of the vectors
     Event *vectors_written, *step_finished, *scales_measured, *scales_agreed, *update_begun;
     uint32_t step_key;  // of stochastic rounding
-    bool accumulates, scales_are_current, has_been_updated;
+    bool accumulates, scales_are_current, column_scales_differ, has_been_updated;
     bool keeps_casts;  // set it before fsdp_lay_out()
     int packs;         // that each rank runs in this step
 } Fsdp;
@@ -69,6 +70,9 @@ void fsdp_prefetch(Fsdp *fsdp, int unit);
 void fsdp_prefetch_from_host(Fsdp *fsdp, int unit);  // likewise, but only if its weights live there
 UnitWeights fsdp_acquire(Fsdp *fsdp, int unit);
 void fsdp_release(Fsdp *fsdp, int unit);
+
+// After a unit is acquired for its backward pass. All ranks then have the same scales of the columns of INT8 weights.
+void fsdp_ready_for_backward(Fsdp *fsdp);
 
 // A step's gradients: for each pack and unit, overwrite the buffer that fsdp_gradient() gives, release, and reduce.
 void fsdp_begin_step(Fsdp *fsdp, uint32_t seed, int step, int packs);

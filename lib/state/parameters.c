@@ -49,8 +49,9 @@ void table_cast_matrix(ParameterTable *table, bool joins_group) {
     Parameter *matrix = &table->parameters[table->n_parameters - 1];
     if (!joins_group) {
         table->cast_groups = reallocate(table->cast_groups, table->n_cast_groups + 1, sizeof(CastGroup));
-        table->cast_groups[table->n_cast_groups++] =
-            (CastGroup){matrix->offset, 0, matrix_in(matrix), table->cast_rows};
+        table->cast_groups[table->n_cast_groups++] = (CastGroup){
+            matrix->offset, 0, matrix_in(matrix), table->cast_rows, table->cast_columns, is_of_experts(matrix)};
+        if (!is_of_experts(matrix)) table->cast_columns += matrix_in(matrix);
         table->units[matrix->unit].n_cast_groups++;
     }
     matrix->cast_group = table->n_cast_groups - 1;

@@ -48,7 +48,9 @@ static inline int matrix_in(const Parameter *matrix) { return (int)matrix->shape
 typedef struct {
     size_t offset, elements;  // within their unit
     int columns;
-    size_t first_row;  // among the rows of all groups
+    size_t first_row;     // among the rows of all groups
+    size_t first_column;  // among the columns of those that are one matrix, and not experts
+    bool is_of_experts;
 } CastGroup;
 
 // What is gathered and reduced as a whole: the embedding, a layer, the head.
@@ -68,8 +70,8 @@ typedef struct {
     Parameter *parameters;
     UnitShape *units;
     CastGroup *cast_groups;
-    Format format;     // of those groups
-    size_t cast_rows;  // of all of them
+    Format format;                   // of those groups
+    size_t cast_rows, cast_columns;  // of all of them
     int n_parameters, n_units, n_cast_groups;
     size_t vector_elements;  // with padding between the vectors
     size_t joined_elements;  // the most that one layer copies together

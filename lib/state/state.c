@@ -64,9 +64,12 @@ void state_lay_out(State *state, Arena *arena, const ParameterTable *table, Topo
     for (int u = 0; u < table->n_units; u++) lay_out_share(&state->shares[u], arena, table, u, topology);
     state->fp8_maxima = arena_take_floats(arena, PART_SMALL, table->n_cast_groups);
     state->fp8_scales = arena_take(arena, PART_SMALL, table->n_cast_groups * sizeof(Scale));
-    state->n_int8_scales =
-        table->format == FORMAT_INT8 ? ROUND_UP(table->cast_rows, PIECE_ALIGNMENT * topology.shard_ranks) : 0;
+    const size_t piece = PIECE_ALIGNMENT * topology.shard_ranks;
+    const bool int8 = table->format == FORMAT_INT8;
+    state->n_int8_scales = int8 ? ROUND_UP(table->cast_rows, piece) : 0;
+    state->n_column_scales = int8 ? ROUND_UP(table->cast_columns, piece) : 0;
     state->int8_scales = arena_take_floats(arena, PART_SLOTS, state->n_int8_scales);  // they travel
+    state->column_scales = arena_take_floats(arena, PART_SLOTS, state->n_column_scales);
 
     Vectors *vectors = &state->vectors;
     *vectors = (Vectors){.size = ROUND_UP(table->vector_elements, PIECE_ALIGNMENT * topology_ranks(&topology))};

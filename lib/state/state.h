@@ -62,8 +62,9 @@ typedef struct {
     Vectors vectors;
     float *fp8_maxima;  // (cast groups) over all ranks
     Scale *fp8_scales;
-    float *int8_scales;    // (n_int8_scales) of each cast row, over all ranks
-    size_t n_int8_scales;  // padded, to split evenly over the ranks
+    float *int8_scales;                     // (n_int8_scales) of each cast row, over all ranks
+    float *column_scales;                   // (n_column_scales) likewise of each cast column
+    size_t n_int8_scales, n_column_scales;  // padded, to split evenly over the ranks
 } State;
 
 // The optimizer's state for `count` elements, which is a multiple of 16.

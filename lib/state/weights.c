@@ -56,10 +56,10 @@ void weights_add_scratch(Weights *weights, ActivationTable *common) {
         diagonal = MAX(diagonal, elements / in * adapters_joined_width(&weights->adapters, first, end - first));
         if (matrix->cast_group < 0) continue;
         bytes = MAX(bytes, elements);
-        if (table->format == FORMAT_INT8) scales = MAX(scales, matrix_count(matrix) * in);
+        if (is_of_experts(matrix)) scales = MAX(scales, matrix_count(matrix) * in);
     }
     const BufferRow buffers[] = {
-        {&weights->column_scales, scales * sizeof(float), IN_BACKWARD, NEVER_KEPT},
+        {&weights->experts_scales, scales * sizeof(float), IN_BACKWARD, NEVER_KEPT},
         {&weights->block_diagonal, diagonal * common->arena->floatx_bytes, IN_LAYER, NEVER_KEPT},
         {&weights->by_columns, bytes, IN_BACKWARD, NEVER_KEPT},
     };
@@ -114,6 +114,7 @@ Unit unit_acquire(Weights *weights, int unit, bool with_gradient) {
         whole.frozen_part = fsdp_acquire(&weights->of_model, frozen_part_of(weights, unit));
         join_stacks(weights, &whole);
     }
+    if (with_gradient) fsdp_ready_for_backward(&weights->of_model);
     if (with_gradient && weights->table.units[unit].n_trained) whole.gradient = fsdp_gradient(&weights->of_model, unit);
     const int adapters = weights->adapters.unit[unit];
     if (adapters < 0) return whole;
@@ -156,8 +157,12 @@ Linear unit_linear(const Weights *weights, const Unit *unit, int first, int coun
         linear.weight = plain_tensor(whole.plain + matrix->offset, out, in);
         return linear;
     }
-    const Operand by_rows = cast_group_operand(&weights->of_model.state, matrix->cast_group, whole.bytes);
-    float *column_scales = by_rows.format == FORMAT_INT8 ? weights->column_scales : by_rows.scales;
+    const State *state = &weights->of_model.state;
+    const Operand by_rows = cast_group_operand(state, matrix->cast_group, whole.bytes);
+    float *column_scales = by_rows.format == FORMAT_E4M3 ? by_rows.scales
+                           : is_of_experts(matrix)
+                               ? weights->experts_scales
+                               : state->column_scales + weights->table.cast_groups[matrix->cast_group].first_column;
     for (int direction = 0; direction < COUNT_OF(linear.format); direction++) linear.format[direction] = by_rows.format;
     linear.weight.by_rows = by_rows;
     linear.weight.by_columns = operand_in(by_rows.format, weights->by_columns, column_scales);

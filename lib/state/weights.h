@@ -16,7 +16,7 @@ typedef struct {
 
     // Scratch that all linear layers share. weights_add_scratch() gives the first three memory.
     void *by_columns;                  // a weight's copy in 8 bits, for the gradient of its input
-    void *column_scales;               // its scales, in INT8
+    void *experts_scales;              // its scales, if it holds experts
     void *block_diagonal;              // see Adapter
     floatX *joined, *joined_gradient;  // (table.joined_elements) stacks of which only some matrices train
 } Weights;

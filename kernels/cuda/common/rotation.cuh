@@ -101,18 +101,14 @@ struct ByteSquare {
     uint4 bytes[8];
     Floats scales[2];
 
-    // Where the lane's bytes[i] lie. Product i gives lane c the rows 16 c + 2 i and the next.
-    static __device__ const uint4 *source(const Tensor &x, int top, int left, int i) {
-        const int g = threadIdx.x % WARP / 4, c = threadIdx.x % 4;
-        const size_t row = top + g / 2 * 16 + 2 * i + g % 2;
-        return (const uint4 *)((const int8_t *)x.by_rows.data + row * x.columns + left + 16 * c);
-    }
-    __device__ void load_scales(const Tensor &x, int top) {
-        UNROLLED for (int i = 0; i < 2; i++) scales[i] = load(x.by_rows.scales + top + threadIdx.x % 4 * 16 + 8 * i) * 0.125f;
-    }
     __device__ void load_from(const Tensor &x, int top, int left) {
-        UNROLLED for (int i = 0; i < 8; i++) bytes[i] = *source(x, top, left, i);
-        load_scales(x, top);
+        const int g = threadIdx.x % WARP / 4, c = threadIdx.x % 4;
+        // Product i gives lane c the rows 16 c + 2 i and the next.
+        UNROLLED for (int i = 0; i < 8; i++) {
+            const size_t row = top + g / 2 * 16 + 2 * i + g % 2;
+            bytes[i] = *(const uint4 *)((const int8_t *)x.by_rows.data + row * x.columns + left + 16 * c);
+        }
+        UNROLLED for (int i = 0; i < 2; i++) scales[i] = load(x.by_rows.scales + top + 16 * c + 8 * i) * 0.125f;
     }
 
     // The 16 columns from 16 * group on.

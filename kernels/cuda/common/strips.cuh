@@ -71,7 +71,8 @@ struct StripTiles {
     template <Sweep SWEEP>
     __device__ void sweep(const Tensor &x) {
         UNROLLED for (int i = 0; i < DOWN * ACROSS; i++) {
-            if (left(i / DOWN) < x.columns) tiles[i % DOWN][i / DOWN].template by_columns<SWEEP, true>(x, top(i % DOWN), left(i / DOWN));
+            if (left(i / DOWN) < x.columns)
+                tiles[i % DOWN][i / DOWN].template by_columns<SWEEP, true>(x, top(i % DOWN), left(i / DOWN));
         }
     }
 

@@ -41,7 +41,7 @@ static __global__ void sum_partials_kernel(double *total, const T *partials, int
 }
 
 void sum_partials(double *total, const double *partials, int count, bool accumulate, Stream stream) {
-    launch_on(stream, sum_partials_kernel<double>, 1, 128, 0, total, partials, count, accumulate);
+    launch_on(stream, sum_partials_kernel<double>, 1, 1024, 0, total, partials, count, accumulate);
 }
 
 void add_up(double *total, const float *x, int n) {

@@ -54,7 +54,8 @@ static __global__ void __maxnreg__(64)
     const Floats scale = load_scale(norm, threadIdx.x % LANES * VECTOR);
     UNROLLED for (int v = 0; v < ROW_VECTORS; v++) {
         vectors[v] = Gated(vectors[v], z[v], norm.eps).result(scale);
-        if (column(v) < out.columns && (out.ready & FORM_PLAIN)) *(Packed *)(out.plain + first + column(v)) = vectors[v];
+        if (column(v) < out.columns && (out.ready & FORM_PLAIN))
+            *(Packed *)(out.plain + first + column(v)) = vectors[v];
     }
     cast_row((int8_t *)out.by_rows.data + first, out.by_rows.scales + blockIdx.x, vectors, out.columns, false);
 }
@@ -73,7 +74,8 @@ struct Backward {
     };
 
     // For the vector at `at` of x and at `z_at` of qkvz. Whole warps call it.
-    __device__ void store_gradients(Sums &sums, const Gated &head, Packed packed_d, const Floats &scale, size_t at, size_t z_at, bool exists) const {
+    __device__ void store_gradients(Sums &sums, const Gated &head, Packed packed_d, const Floats &scale, size_t at,
+                                    size_t z_at, bool exists) const {
         const Floats d = unpack(packed_d), d_normed = d * head.silu, d_unit = d_normed * scale;
         const float along = lane_sum<LANES>(dot(d_unit, head.unit)) / HEAD_SIZE;
         if (!exists) return;
@@ -165,7 +167,8 @@ void gated_norm_forward(Tensor *out, const floatX *x, const floatX *qkvz, const 
     const unsigned forms = forms_to_write(out, FORM_BY_ROWS);
     OpScope scope("gated_norm_forward", 0, (2.0 * sizeof(bf16) + bytes_of(forms)) * rows * out->columns);
     if (forms & FORM_BY_ROWS) {
-        launch(gated_norm_casting_kernel, rows, ROUND_UP(out->columns / (ROW_VECTORS * VECTOR), WARP), 0, to_fill(out, forms), x, qkvz, *norm, shape);
+        launch(gated_norm_casting_kernel, rows, ROUND_UP(out->columns / (ROW_VECTORS * VECTOR), WARP), 0,
+               to_fill(out, forms), x, qkvz, *norm, shape);
     } else {
         launch(gated_norm_forward_kernel, CEIL_DIV(rows * shape.value_heads, BLOCK_HEADS), dim3(LANES, BLOCK_HEADS), 0,
                to_fill(out), x, qkvz, *norm, shape, rows);
@@ -177,14 +180,16 @@ void gated_norm_backward(floatX *d_x, Tensor *d_qkvz, Tensor *out_again, const f
     const int rows = d_qkvz->rows;
     unsigned forms = forms_to_write(out_again, FORM_BY_COLUMNS);
     const dim3 strips = forms & FORM_BY_COLUMNS ? HeadTiles::grid(*out_again) : dim3();
-    const bool rotates = (forms & FORM_BY_COLUMNS) && !getenv("XG") && strips_fit(gated_norm_rotating_kernel, strips, sizeof(HeadTiles));
+    const bool rotates = (forms & FORM_BY_COLUMNS) && strips_fit(gated_norm_rotating_kernel, strips, sizeof(HeadTiles));
     const bool e4m3 = casts_by_columns_to(out_again, FORMAT_E4M3);  // by the forward op's maximum, which must stay
     if (!rotates && forms) forms = e4m3 ? FORM_BY_COLUMNS : FORM_PLAIN;
     OpScope scope("gated_norm_backward", 0, (5.0 * sizeof(bf16) + bytes_of(forms)) * rows * delta_value_width(shape));
     if (e4m3) out_again->ready = forms;
-    const Backward op = {d_x, to_fill(d_qkvz), e4m3 ? *out_again : to_fill(out_again, forms), d_out, x, qkvz, shape, *norm};
+    const Backward op = {d_x,  to_fill(d_qkvz), e4m3 ? *out_again : to_fill(out_again, forms), d_out, x, qkvz, shape,
+                         *norm};
 
-    const int blocks = rotates ? strips.x * strips.y : MIN(CEIL_DIV(rows, TILE) * shape.value_heads, usable_sms() * BACKWARD_BLOCKS_PER_SM);
+    const int blocks = rotates ? strips.x * strips.y
+                               : MIN(CEIL_DIV(rows, TILE) * shape.value_heads, usable_sms() * BACKWARD_BLOCKS_PER_SM);
     float *partials = (float *)workspace(blocks * HEAD_SIZE * sizeof(float));
     if (rotates) {
         clear_scales(op.again, FORM_BY_COLUMNS);

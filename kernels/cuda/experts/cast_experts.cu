@@ -1,5 +1,5 @@
-// The experts' weights in INT8 by columns. An expert's columns are short, so one block takes a whole strip of ROTATION
-// of them: it measures them, and then casts them from its registers or from L2. cast_int8() would read memory twice.
+// The experts' weights in INT8 by columns. An expert's columns are short, so one block takes ROTATION of them whole: it
+// measures them, and then casts them from its registers or from L2. Two launches would read device memory twice.
 #include "kernels/cuda/common/rotation.cuh"
 #include "kernels/experts.h"
 

@@ -51,88 +51,53 @@ static __global__ void __launch_bounds__(ROTATING_THREADS, SWEEP == MEASURE ? 6 
     }
 }
 
-template <Sweep SWEEP, typename Tiles>
-static __global__ void __launch_bounds__(ROTATING_THREADS, sizeof(Tiles) > 49152 ? 3 : 4) strips_from_plain_kernel(Tensor x) {
-    Tiles &tiles = shared_memory<Tiles>();
+using PlainTiles = StripTiles<2, 2>;
+
+template <Sweep SWEEP>
+static __global__ void __launch_bounds__(ROTATING_THREADS, 3) strips_kernel(Tensor x) {
+    PlainTiles &tiles = shared_memory<PlainTiles>();
     tiles.load(x, x.plain);
-    tiles.template cast<SWEEP>(x);
-}
-
-template <typename Tiles>
-static bool try_strips(const Tensor &x) {
-    auto joined = x.dithers ? strips_from_plain_kernel<CAST_WITH_DITHER, Tiles> : strips_from_plain_kernel<CAST, Tiles>;
-    if (!strips_fit(joined, Tiles::grid(x), sizeof(Tiles))) return false;
-    launch(joined, Tiles::grid(x), ROTATING_THREADS, sizeof(Tiles), x);
-    return true;
-}
-static int knob(const char *name) { return getenv(name) ? atoi(getenv(name)) : 0; }
-
-static void cast_from_plain(const Tensor &x, unsigned forms) {
-    static int v = knob("XP");
-    if (forms == FORM_BY_COLUMNS && (v == 0 ? try_strips<StripTiles<2, 2>>(x) : v == 1 ? try_strips<StripTiles<1, 2>>(x) : v == 2 ? try_strips<StripTiles<3, 1>>(x) : v == 3 ? try_strips<StripTiles<1, 3>>(x) : false)) return;
-    const dim3 grid = TilePlace::grid(x.rows, x.columns, TILES * ROTATION);
-    launch(from_plain_kernel<MEASURE>, grid, ROTATING_THREADS, 0, x, forms);
-    launch(x.dithers ? from_plain_kernel<CAST_WITH_DITHER> : from_plain_kernel<CAST>, grid, ROTATING_THREADS, 0, x, forms);
-}
-
-// A ByteSquare's bytes, in shared memory between the sweeps. A lane reads only what it has loaded.
-struct HeldSquare {
-    uint4 bytes[8][WARP];
-
-    __device__ void start_loading(const Tensor &x, int top, int left) {
-        UNROLLED for (int i = 0; i < 8; i++) copy_async<16>(&bytes[i][threadIdx.x % WARP], ByteSquare::source(x, top, left, i), true);
-    }
-
-    template <Sweep SWEEP>
-    __device__ void sweep(const Tensor &x, int top, int left) const {
-        ByteSquare square;
-        square.load_scales(x, top);
-#pragma unroll 1
-        for (int group = 0; group < 4; group++) {
-            UNROLLED for (int i = 0; i < 8; i++) square.bytes[i] = bytes[i][threadIdx.x % WARP];
-            square.columns(group).finish<SWEEP, FORM_BY_COLUMNS, true>(x, left + 16 * group, top);
-        }
-    }
-};
-
-template <int ACROSS, int SQUARES, int BLOCKS>
-static __global__ void __launch_bounds__(ROTATING_THREADS, BLOCKS) from_rows_kernel(Tensor x, bool measures, bool casts) {
-    constexpr int WARPS = ROTATING_THREADS / WARP;
-    const int warp = threadIdx.x / WARP, left = (blockIdx.y * ACROSS + warp % ACROSS) * ROTATION;
-    const int top = (blockIdx.x * (WARPS / ACROSS) + warp / ACROSS) * SQUARES * ROTATION;
-    const int count = left < x.columns ? min(SQUARES, (x.rows - top) / ROTATION) : 0;
-    HeldSquare *squares = shared_memory<HeldSquare[WARPS][SQUARES]>()[warp];
-    for (int s = 0; s < count; s++) squares[s].start_loading(x, top + s * ROTATION, left);
-    commit_copies();
-    wait_copies();
-#pragma unroll 1
-    for (int s = 0; measures && s < count; s++) squares[s].sweep<MEASURE>(x, top + s * ROTATION, left);
-    if (measures && casts) wait_for_strip();
-#pragma unroll 1
-    for (int s = 0; casts && s < count; s++) squares[s].sweep<CAST>(x, top + s * ROTATION, left);
-}
-
-template <int ACROSS, int SQUARES, int BLOCKS>
-static void cast_from_rows(const Tensor &x) {
-    constexpr int WARPS = ROTATING_THREADS / WARP;
-    constexpr size_t SHARED_BYTES = WARPS * SQUARES * sizeof(HeldSquare);
-    auto kernel = from_rows_kernel<ACROSS, SQUARES, BLOCKS>;
-    const dim3 grid(CEIL_DIV(x.rows, WARPS / ACROSS * SQUARES * ROTATION), CEIL_DIV(x.columns, ACROSS * ROTATION));
-    const bool joined = strips_fit(kernel, grid, SHARED_BYTES);
-    if (!joined) launch(kernel, grid, ROTATING_THREADS, SHARED_BYTES, x, true, false);
-    launch(kernel, grid, ROTATING_THREADS, SHARED_BYTES, x, joined, true);
+    tiles.cast<SWEEP>(x);
 }
 
 void cast_int8(const Tensor *x, unsigned forms) {
-    const bool plain = x->ready & FORM_PLAIN;
-    const int bytes_read = !plain ? 1 : forms == FORM_BY_COLUMNS ? 2 : 4;
-    OpScope scope(plain ? "cast_int8" : "cast_int8_weight", 0,
-                  (double)elements_of(x) * (bytes_read + __builtin_popcount(forms)));
+    auto in_strips = x->dithers ? strips_kernel<CAST_WITH_DITHER> : strips_kernel<CAST>;
+    const bool joined = forms == FORM_BY_COLUMNS && strips_fit(in_strips, PlainTiles::grid(*x), sizeof(PlainTiles));
+    OpScope scope("cast_int8", 0, (double)elements_of(x) * ((joined ? 1 : 2) * sizeof(bf16) + bytes_of(forms)));
     clear_scales(*x, forms);
-    if (plain) return cast_from_plain(*x, forms);
-    static int v = knob("XW");
-    (v == 0 ? cast_from_rows<2, 2, 3> : v == 1 ? cast_from_rows<2, 1, 4> : v == 2 ? cast_from_rows<4, 2, 3> : v == 3 ? cast_from_rows<2, 3, 2> : cast_from_rows<1, 2, 3>)(*x);
+    if (joined) return launch(in_strips, PlainTiles::grid(*x), ROTATING_THREADS, sizeof(PlainTiles), *x);
+    for (auto kernel :
+         {from_plain_kernel<MEASURE>, x->dithers ? from_plain_kernel<CAST_WITH_DITHER> : from_plain_kernel<CAST>}) {
+        launch(kernel, TilePlace::grid(x->rows, x->columns, TILES * ROTATION), ROTATING_THREADS, 0, *x, forms);
+    }
 }
+
+// A warp takes a ByteSquare, and needs no shared memory.
+static constexpr int SQUARES_ACROSS = 4;  // in a block, which has two such rows
+
+template <Sweep SWEEP>
+static __global__ void __launch_bounds__(ROTATING_THREADS, SWEEP == MEASURE ? 3 : 2) from_rows_kernel(Tensor x) {
+    const TilePlace place(SWEEP, SQUARES_ACROSS * ROTATION);
+    const int warp = threadIdx.x / WARP;
+    const int top = place.row + warp / SQUARES_ACROSS * ROTATION,
+              left = place.column + warp % SQUARES_ACROSS * ROTATION;
+    if (top >= x.rows || left >= x.columns) return;
+    ByteSquare square;
+    square.load_from(x, top, left);
+    UNROLLED for (int group = 0; group < 4; group++) {
+        square.columns(group).finish<SWEEP, FORM_BY_COLUMNS>(x, left + 16 * group, top);
+    }
+}
+
+template <Sweep SWEEP>
+static void sweep_weight(const char *name, const Tensor *x) {
+    OpScope scope(name, 0, (SWEEP == MEASURE ? 1.0 : 2.0) * elements_of(x));
+    launch(from_rows_kernel<SWEEP>, TilePlace::grid(x->rows, x->columns, SQUARES_ACROSS * ROTATION), ROTATING_THREADS,
+           0, *x);
+}
+
+void measure_weight_columns(const Tensor *x) { sweep_weight<MEASURE>("measure_weight_columns", x); }
+void cast_weight_columns(const Tensor *x) { sweep_weight<CAST>("cast_weight_columns", x); }
 
 static __global__ void largest_kernel(float *out, const float *pieces, int n_pieces, size_t n) {
     const size_t i = (size_t)blockIdx.x * blockDim.x + threadIdx.x;
