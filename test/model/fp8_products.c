@@ -37,7 +37,7 @@ int main(int argc, char **argv) {
                      .gradient = new_tensor(out, in),
                      .format = {FORMAT_E4M3, FORMAT_E4M3, FORMAT_E4M3}};
     prepare(&linear.weight, FORM_BY_ROWS);
-    linear.weight.ready = FORM_BY_ROWS;  // as it arrives from a gather
+    linear.weight.plain = NULL, linear.weight.ready = FORM_BY_ROWS;  // as it arrives from a gather
 
     linear_forward(store_into(&y), &x, &linear);
     linear_backward_input(store_into(&d_x), &d_y, &linear);

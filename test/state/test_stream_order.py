@@ -45,8 +45,8 @@ def test_no_wait_escapes_this_test():
 
 @pytest.mark.parametrize("wait", WAITS, ids=lambda i: SOURCE[i].strip())
 def test_a_missing_wait_ends_the_run(train_with, wait):
-    # The arguments stay, so that no variable becomes unused.
-    without = re.sub(r"\w+\((STREAM_\w+, )?", "(void)(", SOURCE[wait], count=1)
+    # The event stays, so that no variable becomes unused.
+    without = re.sub(r"\w+\([^,]+, ", "(void)(", SOURCE[wait], count=1)
     run = train_with([*SOURCE[:wait], without, *SOURCE[wait + 1 :]])
     assert run.status == 1, str(run)
     assert "missing wait" in run.stderr, str(run)
