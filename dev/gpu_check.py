@@ -41,7 +41,7 @@ OFFLOAD_ALL = ("--offload", "weights,optimizer,inputs")
 LONG_TOKENS = 131072
 # In such a pack each mixer's first product has over 2^31 elements, and the MLP takes four bands.
 BROAD_QWEN = replace(PRESETS["wide"], layers=3, attention_interval=2, hidden=256, heads=32, key_heads=18)
-NARROW_QWEN = replace(PRESETS["qwen3_5"], layers=2, attention_interval=2, heads=1, kv_heads=1, key_heads=1)
+NARROW_QWEN = replace(PRESETS["qwen3_5"], layers=2, attention_interval=2, heads=1, kv_heads=1)
 BALANCING = ("--balance-loss", 0.1)
 TRAINING = ("--steps", 4, "--lr", 1e-3, "--schedule", "constant", "--warmup", 0)
 # Another rank count rounds the bf16 gradients differently, and changes nothing else. On the CPU that moves the loss
@@ -525,7 +525,7 @@ CHECKPOINT_PARTS: dict[str, Callable[[Part], str]] = {
     "real-light8": lambda part: check_real_gradients(part, *LIGHT8),
 }
 ALL_PARTS = CHECKPOINT_PARTS | PARTS
-RUNS_LAST = "model-long-pack"  # and alone, since it takes half of an 80 GB card
+RUN_LAST = ("model-long-example", "model-long-pack")  # one would slow all others, and one takes half an 80 GB card
 
 
 def run_part(name: str, options: argparse.Namespace) -> tuple[bool, str]:
@@ -591,7 +591,7 @@ def main() -> int:
     options.logs.mkdir(parents=True, exist_ok=True)
     results = []
     for is_last in False, True:
-        names = [name for name in options.parts if (name == RUNS_LAST) == is_last]
+        names = [name for name in options.parts if (name in RUN_LAST) == is_last]
         with ThreadPoolExecutor(options.jobs) as pool:
             for future in as_completed([pool.submit(run_part, name, options) for name in names]):
                 passed, report = future.result()
