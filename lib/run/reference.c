@@ -250,7 +250,8 @@ bool reference_complete(Reference *r, Scorer scorer) {
         wall_time_print();
         return false;
     }
-    say("evaluated the reference on %s pack%s in %.1f s", with_commas(missing).text, missing == 1 ? "" : "s", seconds_now() - start);
+    say("evaluated the reference on %s pack%s in %.1f s", with_commas(missing).text, missing == 1 ? "" : "s",
+        seconds_now() - start);
 
     if (is_resumed(r)) {
         load_checkpoint(r, scorer.weights);
