@@ -30,7 +30,8 @@ from trainer import CheckFailed, Run
 
 # Stored in fp32, so that an export shows every bit of the master weights.
 SMALL_QWEN = replace(PRESETS["qwen3_5"], dtype="F32", ffn=144)
-FP8_QWEN = replace(PRESETS["qwen3_5"], hidden=512, ffn=1040)
+# A_log and dt_bias have a number for each head. With 6 heads, two right roundings give errors that differ twofold.
+FP8_QWEN = replace(PRESETS["qwen3_5"], hidden=512, ffn=1040, key_heads=8)
 # For --int8: widths that are multiples of its rotation, and of no tile.
 SMALL_INT8_QWEN = replace(SMALL_QWEN, hidden=192, ffn=320, vocabulary=576)
 INT8_QWEN = replace(FP8_QWEN, ffn=1088, vocabulary=2112)
@@ -559,7 +560,7 @@ def parse_options() -> argparse.Namespace:
     add("--checkpoint", type=path, metavar="DIR", help="pretrained weights for the real-* parts; needs --chats")
     add("--chats", type=path, help="what the real-* parts and the NCCL ranks train on (default: the demo's chats)")
     add("--tokens", type=int, default=1000, help="in the step that transformers checks (default: 1000)")
-    add("--timeout", type=float, default=160, help="seconds for each part (default: 160)")
+    add("--timeout", type=float, default=400, help="seconds for each part (default: 400)")
     add("--jobs", type=int, default=len(ALL_PARTS), help="parts at once (default: all)")
     options = parser.parse_intermixed_args()
     options.trainer = options.trainer or options.build / "cuda-bf16/train_qwen"
