@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "lib/base/error.h"
 #include "lib/base/json.h"
@@ -145,16 +146,16 @@ static int parse_choice(const Flag *flag, const char *text) {
         int length = 0;
         const char *name = choice_name(flag, index, &length);
         if (length == 0) fail_input("--%s: expected %s, found \"%s\".", flag->name, flag->placeholder, text);
-        if (strlen(text) == (size_t)length && memcmp(name, text, length) == 0) return index;
+        if (strlen(text) == (size_t)length && strncasecmp(name, text, length) == 0) return index;
     }
 }
 
 static void set_value(Flag *flag, const char *text) {
     if (flag->kind == FLAG_SWITCH) {
-        if (text && strcmp(text, "true") != 0 && strcmp(text, "false") != 0) {
+        if (text && strcasecmp(text, "true") != 0 && strcasecmp(text, "false") != 0) {
             fail_input("--%s takes no value but true or false, found \"%s\".", flag->name, text);
         }
-        *(bool *)flag->value = !text || strcmp(text, "true") == 0;
+        *(bool *)flag->value = !text || strcasecmp(text, "true") == 0;
     } else if (!text || !*text) {
         fail_input("--%s needs a value: --%s %s.", flag->name, flag->name, flag->placeholder);
     } else if (flag->kind == FLAG_INT) {

@@ -45,6 +45,11 @@ static void flags_take_both_spellings(void) {
                  "\"lr\": 1e-05, \"weight-decay\": -0.5, \"fp8\": true}");
 }
 
+static void a_word_may_have_any_letter_case(void) {
+    CHECK(PARSE("--schedule", "Linear", "--fp8=True") && options.schedule == 1 && options.fp8);
+    CHECK(PARSE("--fp8", "--fp8=FALSE") && !options.fp8);
+}
+
 static void a_flag_gives_its_value_as_text(void) {
     CHECK(PARSE("--batch=1e3", "--data", "a \"b\""));
     const char *expected[][2] = {{"batch", "1000"}, {"data", "a \"b\""},    {"dump-grads", ""},
@@ -98,6 +103,7 @@ static void a_bad_value_names_its_flag(void) {
 
 int main(void) {
     RUN(flags_take_both_spellings);
+    RUN(a_word_may_have_any_letter_case);
     RUN(a_flag_gives_its_value_as_text);
     RUN(help_shows_the_defaults);
     RUN(an_unknown_flag_gets_the_nearest_name);
