@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("helpers")
+pytest.register_assert_rewrite("helpers", "adapter_helpers")
 
 from helpers import SMALL, Trainer, build  # noqa: E402
 from make_tiny_model import make_model  # noqa: E402

@@ -6,11 +6,10 @@ from dataclasses import replace
 
 import check_model
 import lora_reference
-import peft
 import pytest
 import reference
 import torch
-import transformers
+from adapter_helpers import assert_adapter_gives_the_merged_logits
 from helpers import ROWS, SMALL, assert_tensors_close, edit_json, read_tensors
 from kill_and_resume import forget_finish
 from make_tiny_model import PRESETS
@@ -57,14 +56,7 @@ def test_under_peft_the_adapter_gives_the_merged_models_logits(cpu, tiny_model, 
         if key.startswith("model.") and key.endswith(f"{block}.{name}.weight") and "visual" not in key
     }
 
-    loader = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
-    ids = torch.tensor([ROWS[2]["input_ids"]])
-    with torch.no_grad():
-        base = loader.from_pretrained(model, dtype=torch.float32)
-        before = base(input_ids=ids).logits
-        adapted = peft.PeftModel.from_pretrained(base, run.out / "adapter")(input_ids=ids).logits
-        expected = reference.load_model(run.out / "model")(input_ids=ids).logits
-    assert reference.relative_error(adapted, expected) < 1e-5 < 1e-4 < reference.relative_error(before, expected)
+    assert_adapter_gives_the_merged_logits(model, run.out, multimodal)
 
 
 def test_the_defaults(cpu):

@@ -7,12 +7,10 @@ from dataclasses import replace
 
 import check_model
 import lora_reference
-import peft
 import pytest
-import reference
 import routing
 import torch
-import transformers
+from adapter_helpers import assert_adapter_gives_the_merged_logits
 from helpers import ROWS, SMALL, read_tensors
 from make_tiny_model import PRESETS
 from trainer import under_mpirun
@@ -61,14 +59,7 @@ def test_under_peft_the_adapter_gives_the_merged_models_logits(cpu, model_copy, 
     idle = f".experts.{routing.NEVER_CHOSEN}."
     assert changed == {name for name in trained if re.match(changes, name) and idle not in name}
 
-    loader = transformers.AutoModelForImageTextToText if spec.multimodal else transformers.AutoModelForCausalLM
-    ids = torch.tensor([ROWS[2]["input_ids"]])
-    with torch.no_grad():
-        base = loader.from_pretrained(model, dtype=torch.float32)
-        before = base(input_ids=ids).logits
-        adapted = peft.PeftModel.from_pretrained(base, run.out / "adapter")(input_ids=ids).logits
-        expected = reference.load_model(run.out / "model")(input_ids=ids).logits
-    assert reference.relative_error(adapted, expected) < 1e-5 < 1e-4 < reference.relative_error(before, expected)
+    assert_adapter_gives_the_merged_logits(model, run.out, spec.multimodal)
 
     again = cpu.train("--lora-from", run.out / "adapter", "--steps", 0, "--no-merge", model=model, val=ROWS[:2])
     assert again.series("val_loss") == run.series("val_loss")[-1:]
