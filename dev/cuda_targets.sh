@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Compiles for what no test runs on. It needs no GPU.
+# Builds the trainer for what no test runs on. It needs no GPU.
 #
-#     dev/cuda_targets.sh oldest    the whole trainer, with conda-forge's CUDA 12.4 and a NCCL without the copy engines
-#     dev/cuda_targets.sh 89 120    for those GPUs, the files whose code depends on the target
+#     dev/cuda_targets.sh oldest    with conda-forge's CUDA 12.4 and a NCCL without the copy engines
+#     dev/cuda_targets.sh 89 120    for those GPUs
 set -euo pipefail
 cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.."
 
@@ -19,12 +19,8 @@ with_oldest_cuda() {
     build/cuda-12.4/train_qwen --version | grep 'CUDA 12.4'
 }
 
-# Those that use the tensor cores, FP8 conversions or clusters. The others are the same source on every GPU.
 for_target() {
-    local build=build/cuda-bf16-sm$1
-    local sources=(kernels/cuda/{attention/attention_*,delta_rule/delta_rule,matmul/{cast,matmul_*},collectives/emulation}.cu)
-    sources=("${sources[@]/#/$build/}")
-    make BACKEND=cuda GPU_ARCH="$1" BUILD="$build" "${sources[@]/%.cu/.o}"
+    make BACKEND=cuda GPU_ARCH="$1" BUILD="build/cuda-bf16-sm$1" program
 }
 
 [ $# != 0 ] || { echo "usage: dev/cuda_targets.sh oldest | GPU_ARCH..." >&2 && exit 2; }
