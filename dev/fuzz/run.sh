@@ -2,14 +2,18 @@
 # Fuzzes the readers of untrusted files with libFuzzer, under ASan and UBSan. Needs clang with its runtime libraries.
 #
 #     dev/fuzz/run.sh [SECONDS] [TARGET...]    SECONDS for each target (600); a TARGET is NAME of fuzz_NAME.c (all)
+#     dev/fuzz/run.sh --replay [TARGET...]     only runs the inputs that are in the corpus
 #
 # Each target keeps its corpus, its log and any input that broke it in $BUILD/fuzz/TARGET/ (BUILD is build/).
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
-seconds=600
+limit=-max_total_time=600
 if [[ ${1:-} =~ ^[0-9]+$ ]]; then
-    seconds=$1
+    limit=-max_total_time=$1
+    shift
+elif [[ ${1:-} == --replay ]]; then
+    limit=-runs=0
     shift
 fi
 targets=("$@")
@@ -32,10 +36,10 @@ for target in "${targets[@]}"; do
     # These files also hold code that needs ranks and a device. No target calls it, so the linker drops it.
     clang -std=c11 -D_GNU_SOURCE -I. -g -O1 -Wall -Wextra -Werror \
         -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -Dmmap=mmap_to_heap -Dmunmap=munmap_from_heap \
-        "dev/fuzz/fuzz_$target.c" lib/{base/{crc32,error,files,json,threads},formats/*,state/checkpoint,hf/{config,serving}}.c \
+        "dev/fuzz/fuzz_$target.c" lib/{base/{crc32,error,files,json,threads},formats/*,state/checkpoint,hf/{config,rope,serving}}.c \
         -ffunction-sections -Wl,--gc-sections,-z,start-stop-gc -lm -pthread -o "$folder/fuzzer"
     python3 dev/fuzz/seeds.py "$target" "$folder/corpus"
-    if (cd "$(mktemp -d -p "$files")" && "$folder/fuzzer" "$folder/corpus" -max_total_time="$seconds" \
+    if (cd "$(mktemp -d -p "$files")" && "$folder/fuzzer" "$folder/corpus" "$limit" \
         -max_len=4096 -timeout=60 -artifact_prefix="$folder/" >"$folder/log" 2>&1); then
         echo "ok $target: $(grep '^Done' "$folder/log")"
     else
