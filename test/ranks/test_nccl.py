@@ -1,4 +1,4 @@
-"""NCCL's start-up, on the CPU against mock/gpu.cc. dev/gpu_check.py has the parts that need the real library."""
+"""NCCL's start-up, on the CPU against mock/gpu.cc. dev/gpu_parts/ranks.py needs the real library."""
 
 import functools
 import os

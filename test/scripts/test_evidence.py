@@ -9,6 +9,7 @@ import fp8_evidence
 import gpu_check
 import peer_step
 import pytest
+from gpu_parts.gradients import require_emulated_errors
 from helpers import assert_tensors_close, read_tensors
 from make_tiny_model import DEMO_CHATS, PRESETS
 from trainer import CheckFailed
@@ -80,9 +81,9 @@ def test_a_check_that_cannot_run_is_refused(call, arguments, complaint):
 
 def test_one_wrong_tensor_fails_the_fp8_check():
     emulated = {f"tensor {i}": 0.2 for i in range(9)}
-    gpu_check.require_emulated_errors(emulated | {"tensor 4": 0.25}, emulated)
+    require_emulated_errors(emulated | {"tensor 4": 0.25}, emulated)
     with pytest.raises(CheckFailed, match="in tensor 4"):
-        gpu_check.require_emulated_errors(emulated | {"tensor 4": 1.0}, emulated)
+        require_emulated_errors(emulated | {"tensor 4": 1.0}, emulated)
 
 
 def test_each_precision_gets_its_own_gradient_error(call, cpu, llama, chats):

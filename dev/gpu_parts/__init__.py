@@ -1,0 +1,1 @@
+"""The checks that dev/gpu_check.py runs."""
