@@ -304,7 +304,7 @@ static void lay_out_common(Model *model, Arena *arena, size_t T) {
     activations_begin_common(&model->common_memory, arena, (int)T, format, !weights_are_frozen(&model->weights));
     activations_add_tensors(&model->common_memory, tensors, COUNT_OF(tensors));
     weights_add_scratch(&model->weights, &model->common_memory);
-    s->selected = s->d_residual.plain;  // which the head writes last of all
+    s->selected = s->d_residual.plain;  // free until the head has finished with `selected`
 }
 
 // Logits are V wide, so the head makes them for this many rows at a time. Fewer would be slow: each chunk rewrites the

@@ -79,7 +79,7 @@ struct Lines {
     }
 
     // They are the lines from `first_line` on of x's copy in FORM, from `position` on.
-    // JOINED: this very kernel measured the scales, so the cache for constant data must not hold them.
+    // JOINED: the same launch wrote the scales, so they cannot be read through the read-only cache.
     template <Sweep SWEEP, unsigned FORM, bool JOINED = false>
     __device__ void finish(const Tensor &x, int first_line, int position) const {
         const Operand &to = FORM == FORM_BY_ROWS ? x.by_rows : x.by_columns;
