@@ -340,20 +340,20 @@ static void lay_out_delta_net(Layer *layer, DeltaShape shape, const Sizing *sizi
     const int qkvz = delta_qkvz_width(shape), qkv = delta_qkv_width(shape), values = delta_value_width(shape);
     const int ba = 2 * shape.value_heads;
     const size_t gate_bytes = (size_t)sizing->rows * shape.value_heads * sizeof(float);
-    const Phases backward = IN_MIXER_BACKWARD;
+    const Phases backward = IN_MIXER_BACKWARD, last = IN_PROJECT_BACKWARD;
     Activations *a = &layer->activations;
     // clang-format off
     const TensorRow tensors[] = {
-        // tensor         width   plain          by rows   by columns  kept by
-        {&a->projected,   qkvz,   IN_LAYER,      0,        0,          KEEP_MIXER},
-        {&a->ba,          ba,     IN_LAYER,      0,        0,          KEEP_MIXER},
-        {&a->prepared,    qkv,    IN_LAYER,      0,        0,          KEEP_MIXING},
-        {&a->mixed,       values, IN_LAYER,      0,        0,          KEEP_MIXING},
-        {&a->gated,       values, IN_BOTH_MIXER, IN_MIXER, backward,   NEVER_KEPT},
-        {&a->d_mixed,     values, backward,      0,        0,          NEVER_KEPT},
-        {&a->d_prepared,  qkv,    backward,      0,        0,          NEVER_KEPT},
-        {&a->d_projected, qkvz,   backward,      backward, backward,   NEVER_KEPT},
-        {&a->d_ba,        ba,     backward,      0,        0,          NEVER_KEPT},
+        // tensor         width   plain            by rows   by columns  kept by
+        {&a->projected,   qkvz,   IN_LAYER,        0,        0,          KEEP_MIXER},
+        {&a->ba,          ba,     IN_LAYER,        0,        0,          KEEP_MIXER},
+        {&a->prepared,    qkv,    IN_LAYER,        0,        0,          KEEP_MIXING},
+        {&a->mixed,       values, IN_LAYER,        0,        0,          KEEP_MIXING},
+        {&a->gated,       values, IN_BOTH_MIXER,   IN_MIXER, backward,   NEVER_KEPT},
+        {&a->d_mixed,     values, backward,        0,        0,          NEVER_KEPT},
+        {&a->d_prepared,  qkv,    backward,        0,        0,          NEVER_KEPT},
+        {&a->d_projected, qkvz,   backward | last, last,     last,       NEVER_KEPT},
+        {&a->d_ba,        ba,     backward | last, 0,        0,          NEVER_KEPT},
     };
     const BufferRow buffers[] = {
         {(void **)&a->beta, gate_bytes,                                     IN_LAYER,      KEEP_MIXING},
@@ -373,17 +373,17 @@ static void lay_out_attention(Layer *layer, AttentionShape shape, const Sizing *
     const int projected = attention_projected_width(shape), qk = attention_qk_width(shape);
     const int values = attention_out_width(shape);
     const size_t sum_bytes = (size_t)sizing->rows * shape.heads * sizeof(float);
-    const Phases backward = IN_MIXER_BACKWARD;
+    const Phases backward = IN_MIXER_BACKWARD, last = IN_PROJECT_BACKWARD;
     Activations *a = &layer->activations;
     // clang-format off
     const TensorRow tensors[] = {
-        // tensor         width      plain     by rows   by columns  kept by
-        {&a->projected,   projected, IN_LAYER, 0,        0,          KEEP_MIXER},
-        {&a->prepared,    qk,        IN_LAYER, 0,        0,          KEEP_MIXING},
-        {&a->mixed,       values,    IN_LAYER, IN_MIXER, backward,   KEEP_MIXER},
-        {&a->d_mixed,     values,    backward, 0,        0,          NEVER_KEPT},
-        {&a->d_prepared,  qk,        backward, 0,        0,          NEVER_KEPT},
-        {&a->d_projected, projected, backward, backward, backward,   NEVER_KEPT},
+        // tensor         width      plain            by rows   by columns  kept by
+        {&a->projected,   projected, IN_LAYER,        0,        0,          KEEP_MIXER},
+        {&a->prepared,    qk,        IN_LAYER,        0,        0,          KEEP_MIXING},
+        {&a->mixed,       values,    IN_LAYER,        IN_MIXER, backward,   KEEP_MIXER},
+        {&a->d_mixed,     values,    backward,        0,        0,          NEVER_KEPT},
+        {&a->d_prepared,  qk,        backward,        0,        0,          NEVER_KEPT},
+        {&a->d_projected, projected, backward | last, last,     last,       NEVER_KEPT},
     };
     const BufferRow buffers[] = {
         {(void **)&a->log_sums, sum_bytes, IN_LAYER, KEEP_MIXER},
@@ -722,6 +722,7 @@ static void self_attention_backward(const Block *b) {
     qk_norm_rope_backward(&a->d_projected, a->d_prepared.plain, a->projected.plain, &q_norm, &k_norm, b->model->rope,
                           shape, b->pack);
     if (b->config->has_qkv_biases) bias_backward(biases_of(b), a->d_projected.plain, shape, b->pack->rows);
+    enter(b, IN_PROJECT_BACKWARD);
     linear_backward_input(store_into(&s->branch), &a->d_projected, &b->linear[PROJECT]);
     norm_backward(b, &a->input, MIXER_NORM);
     linear_backward_weight(&b->linear[PROJECT], EPILOGUE_STORE, &a->d_projected, &s->normed);
@@ -812,6 +813,7 @@ static void delta_net_backward(const Block *b) {
                         a->prepared.plain, a->beta, a->g, shape, b->pack);
     convolution_and_gates_backward(&a->d_projected, convolution.gradient, &gates, a->d_prepared.plain,
                                    a->projected.plain, convolution.weight, shape, b->pack);
+    enter(b, IN_PROJECT_BACKWARD);
     // Two products read `normed`, so its gradient is the sum of two.
     linear_backward_input(store_into(&s->branch), &a->d_ba, &b->linear[BA]);
     linear_backward_input(add_into(&s->branch), &a->d_projected, &b->linear[PROJECT]);

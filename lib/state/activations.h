@@ -9,16 +9,17 @@
 
 BEGIN_C_LINKAGE
 
-// A layer's four phases follow one another in this order. The head has a phase to itself.
+// A layer's five phases follow one another in this order. The head has a phase to itself.
 typedef int Phases;
 enum {
     IN_MIXER = 1,
     IN_MLP = 2,
     IN_MLP_BACKWARD = 4,
     IN_MIXER_BACKWARD = 8,
-    IN_HEAD = 16,
+    IN_PROJECT_BACKWARD = 16,  // the mixer's first product, whose gradient's casts are among the largest buffers
+    IN_HEAD = 32,
     IN_FORWARD = IN_MIXER | IN_MLP,
-    IN_BACKWARD = IN_MLP_BACKWARD | IN_MIXER_BACKWARD,
+    IN_BACKWARD = IN_MLP_BACKWARD | IN_MIXER_BACKWARD | IN_PROJECT_BACKWARD,
     IN_BOTH_MIXER = IN_MIXER | IN_MIXER_BACKWARD,
     IN_BOTH_MLP = IN_MLP | IN_MLP_BACKWARD,
     IN_LAYER = IN_FORWARD | IN_BACKWARD,
