@@ -410,16 +410,17 @@ static void lay_out_mlp(Mlp *a, ActivationTable *memory, int F, bool is_weighted
         {&a->d_gate_up, 2 * F, 0,            backward, backward,   NEVER_KEPT},
     };
     // clang-format on
-    activations_add_wide_tensors(memory, tensors, COUNT_OF(tensors), band_rows_for(memory, is_weighted));
+    activations_add_tensors(memory, tensors, COUNT_OF(tensors));
     if (rounded) activations_add_rounded(memory, &a->gate_up, kept_as, IN_BOTH_MLP, KEEP_GATE_UP);
     if (gate_up_life & backward) a->d_gate_up.plain = a->gate_up.plain;  // each gradient overwrites its own value
-    const size_t weight_bytes = is_weighted ? (size_t)memory->max_rows * row_weight_parts(F) * sizeof(float) : 0;
+    const size_t weight_bytes = is_weighted ? (size_t)a->hidden.rows * row_weight_parts(F) * sizeof(float) : 0;
     const BufferRow d_weights = {(void **)&a->d_weights, weight_bytes, backward, NEVER_KEPT};
     activations_add_buffers(memory, &d_weights, 1);
 }
 
 // gate_up means nothing without the choices that sorted its rows, so those are kept with it.
-static void lay_out_router(Layer *layer, const Routers *routers, int T) {
+static void lay_out_router(Layer *layer, const Routers *routers) {
+    const int T = largest_band(&layer->memory);
     const size_t E = routers->shape.experts, shared_bytes = layer->count[SHARED_GATE] * sizeof(float) * T;
     const Keep keep_p = routers_keep_probabilities(routers) ? KEEP_GATE_UP : NEVER_KEPT;
     Activations *a = &layer->activations;
@@ -472,7 +473,7 @@ static void lay_out_layer(Model *model, Layer *layer, const Sizing *sizing, Keep
     lay_out_adapters(model, layer, &layer->memory, BA, EXPERT_GATE_UP);
     if (!layer->has_experts) return;
 
-    lay_out_router(layer, &model->routers, sizing->rows);
+    lay_out_router(layer, &model->routers);
     activations_begin_sorted(&layer->sorted_memory, &layer->memory, model->routers.shape);
     const TensorRow sorted = {&a->sorted, c->channels, IN_BOTH_MLP, IN_BOTH_MLP, 0, NEVER_KEPT};
     activations_add_tensors(&layer->sorted_memory, &sorted, 1);
@@ -539,6 +540,7 @@ typedef struct {
     const PackLayout *pack;
     Pass pass;  // in the backward pass, whatever runs forward is computed again
     Layer *layer;
+    ActivationTable *memory;  // the last of the layer's tables, which extends the others
     Activations *a;
     Common *s;
     Linear linear[N_PRODUCTS];  // by role; zeros for what the layer lacks
@@ -550,9 +552,7 @@ static Norm norm_with(const Config *config, Vector scale) {
     return norm;
 }
 
-static void enter(const Block *b, Phases phase) {
-    activations_enter(b->layer->has_experts ? &b->layer->sorted_memory : &b->layer->memory, phase, b->pack->rows);
-}
+static void enter(const Block *b, Phases phase) { activations_enter(b->memory, phase, b->pack->rows); }
 
 // s->normed, for the norm to write only in the forms that the block's products read. Experts may read any.
 static Tensor *normed_for(const Block *b, Role norm, Direction direction) {
@@ -607,14 +607,14 @@ static void mlp_backward_to_normed(const Block *b, int next_unit) {
     linear_backward_input(weighted(d_swiglu, b->a->shared_weights, m->d_weights), &s->d_residual, &b->linear[DOWN]);
     // Until about now, the link between the GPUs was busy with the gradient of the layer above.
     unit_prefetch(&b->model->weights, next_unit);
-    linear_backward_weight(&b->linear[DOWN], band_epilogue(&b->layer->memory), &s->d_residual, &m->hidden);
+    linear_backward_weight(&b->linear[DOWN], band_epilogue(b->memory), &s->d_residual, &m->hidden);
     linear_backward_input(store_into(&s->branch), &m->d_gate_up, &b->linear[GATE_UP]);
 }
 
 static void mlp_backward(const Block *b, int next_unit) {
     mlp_backward_to_normed(b, next_unit);
     norm_backward(b, &b->a->middle, MLP_NORM);
-    linear_backward_weight(&b->linear[GATE_UP], band_epilogue(&b->layer->memory), &b->a->mlp.d_gate_up, &b->s->normed);
+    linear_backward_weight(&b->linear[GATE_UP], band_epilogue(b->memory), &b->a->mlp.d_gate_up, &b->s->normed);
 }
 
 // A MIXTURE has E small MLPs, the experts, and a router sends each row to k of them. Qwen3.5 adds one that all share:
@@ -633,7 +633,8 @@ static void mixture_forward(const Block *b) {
     const floatX *u = b->linear[SHARED_GATE].weight.plain, *router = b->linear[ROUTER].weight.plain;
     if (u) shared_gate_forward(a->shared_weights, s->normed.plain, u, s->normed.rows, s->normed.columns);
     if (u) mlp_forward(b);
-    route(&a->routing, a->probabilities, s->normed.plain, router, routers->bias, routers->marks, s->normed.columns);
+    const int *marks = routers->marks + b->memory->band.first;
+    route(&a->routing, a->probabilities, s->normed.plain, router, routers->bias, marks, s->normed.columns);
     if (b->pass == PASS_TRAIN)
         routers_count(routers, (int)(b->layer - b->model->layers), &a->routing, a->probabilities);
     sort_for(&b->linear[EXPERT_GATE_UP], PRODUCT_FORWARD, &a->sorted, &s->normed, &a->routing);
@@ -652,16 +653,17 @@ static void mixture_backward(const Block *b, int next_unit) {
     Mlp *m = &a->experts;
     const Linear *gate_up = &b->linear[EXPERT_GATE_UP], *down = &b->linear[EXPERT_DOWN];
     const RowWeights shared = {a->shared_weights, a->mlp.d_weights};
+    const Epilogue store_or_add = band_epilogue(b->memory);
     if (shared.values) {
         mlp_backward_to_normed(b, next_unit);
-        shared_gate_backward(a->d_shared_logit.plain, shared, row_weight_parts(a->mlp.hidden.columns), b->pack->rows);
+        shared_gate_backward(a->d_shared_logit.plain, shared, row_weight_parts(a->mlp.hidden.columns), s->normed.rows);
         linear_backward_input(add_into(&s->branch), &a->d_shared_logit, &b->linear[SHARED_GATE]);
     }
     sort_for(down, PRODUCT_D_INPUT, &a->sorted, &s->d_residual, &a->routing);
     Result d_swiglu = d_swiglu_into(&m->d_gate_up, &m->hidden, &m->gate_up);
     linear_backward_input(weighted(d_swiglu, a->routing.row_weights, m->d_weights), &a->sorted, down);
     unit_prefetch(&b->model->weights, next_unit);
-    linear_backward_weight(down, EPILOGUE_STORE, &a->sorted, &m->hidden);
+    linear_backward_weight(down, store_or_add, &a->sorted, &m->hidden);
     linear_backward_input(store_into(&a->sorted), &m->d_gate_up, gate_up);
     sum_from_experts(&s->branch, a->sorted.plain, &a->routing, shared.values != NULL);
     route_backward(a->d_logits.plain, m->d_weights, row_weight_parts(m->hidden.columns),
@@ -670,10 +672,10 @@ static void mixture_backward(const Block *b, int next_unit) {
 
     norm_backward(b, &a->middle, MLP_NORM);
     sort_for(gate_up, PRODUCT_D_WEIGHT, &a->sorted, &s->normed, &a->routing);
-    linear_backward_weight(gate_up, EPILOGUE_STORE, &m->d_gate_up, &a->sorted);
-    linear_backward_weight(&b->linear[ROUTER], EPILOGUE_STORE, &a->d_logits, &s->normed);
-    linear_backward_weight(&b->linear[GATE_UP], EPILOGUE_STORE, &a->mlp.d_gate_up, &s->normed);
-    linear_backward_weight(&b->linear[SHARED_GATE], EPILOGUE_STORE, &a->d_shared_logit, &s->normed);
+    linear_backward_weight(gate_up, store_or_add, &m->d_gate_up, &a->sorted);
+    linear_backward_weight(&b->linear[ROUTER], store_or_add, &a->d_logits, &s->normed);
+    linear_backward_weight(&b->linear[GATE_UP], store_or_add, &a->mlp.d_gate_up, &s->normed);
+    linear_backward_weight(&b->linear[SHARED_GATE], store_or_add, &a->d_shared_logit, &s->normed);
 }
 
 // ATTENTION differs from GPT-2's in four ways. Several query heads share one head of keys and values. q and k are
@@ -837,11 +839,10 @@ static Block block_of(Model *model, Layer *layer, const Unit *unit, Pass pass) {
     memset(&b, 0, sizeof b);
     b.model = model, b.config = &model->config, b.pack = &model->pack.layout;
     b.pass = pass, b.layer = layer, b.a = &layer->activations, b.s = &model->common;
-    if (layer->has_experts) b.a->routing = routing_in(b.a->routing_memory, model->routers.shape, b.pack->rows);
+    b.memory = layer->has_experts ? &layer->sorted_memory : &layer->memory;
     for (int role = 0; role < N_PRODUCTS; role++) {
         if (layer->count[role] == 0) continue;
         b.linear[role] = unit_linear(&model->weights, unit, layer->first[role], layer->count[role]);
-        b.linear[role].experts.first_row = b.a->routing.first_row;
         // An expert is so narrow that casting its rows by columns would take longer than 8 bits save.
         if (layer->has_experts && role >= GATE_UP) b.linear[role].format[PRODUCT_D_WEIGHT] = FORMAT_FLOATX;
         b.linear[role].adapter.hidden = &b.a->adapter_hidden[role];
@@ -854,6 +855,15 @@ static Block block_of(Model *model, Layer *layer, const Unit *unit, Pass pass) {
     return b;
 }
 
+// The MLP takes a very long pack in bands of rows, and any other as one band. Each has a routing of its own.
+static bool next_mlp_band(Block *b) {
+    if (!next_band(b->memory, b->pack->rows)) return false;
+    if (!b->layer->has_experts) return true;
+    b->a->routing = routing_in(b->a->routing_memory, b->model->routers.shape, b->memory->band.rows);
+    b->linear[EXPERT_GATE_UP].experts = b->linear[EXPERT_DOWN].experts = experts_of(&b->a->routing);
+    return true;
+}
+
 static void mixer_forward(const Block *b) {
     if (b->layer->is_attention) {
         self_attention_forward(b);
@@ -863,7 +873,7 @@ static void mixer_forward(const Block *b) {
 }
 
 // `below` is the layer before, whose MLP's output still waits in s->branch. The first layer has none.
-static void layer_forward(const Block *b, const Layer *below, int next_unit) {
+static void layer_forward(Block *b, const Layer *below, int next_unit) {
     enter(b, IN_MIXER);
     if (below) {
         add_and_norm_forward(b, &b->a->input, &below->activations.middle, MIXER_NORM);
@@ -873,7 +883,7 @@ static void layer_forward(const Block *b, const Layer *below, int next_unit) {
     // A long product comes next, which leaves the memory's bandwidth to the transfer.
     unit_prefetch(&b->model->weights, next_unit);
     mixer_forward(b);
-    while (next_band(&b->layer->memory, b->pack->rows)) {  // just one, unless the pack is very long
+    while (next_mlp_band(b)) {
         enter(b, IN_MLP);
         add_and_norm_forward(b, &b->a->middle, &b->a->input, MLP_NORM);
         (b->layer->has_experts ? mixture_forward : mlp_forward)(b);
@@ -903,9 +913,9 @@ static void mlp_recompute(const Block *b, Keep keep) {
     if (!(keep & KEEP_GATE_UP)) (b->layer->has_experts ? mixture_forward : mlp_forward)(b);
 }
 
-static void layer_backward(const Block *b, int next_unit) {
+static void layer_backward(Block *b, int next_unit) {
     mixer_recompute(b, b->layer->memory.keep);
-    while (next_band(&b->layer->memory, b->pack->rows)) {
+    while (next_mlp_band(b)) {
         mlp_recompute(b, b->layer->memory.keep);
         enter(b, IN_MLP_BACKWARD);
         (b->layer->has_experts ? mixture_backward : mlp_backward)(b, next_unit);

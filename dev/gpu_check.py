@@ -42,6 +42,7 @@ from trainer import CheckFailed
 # A_log and dt_bias have a number for each head. With 6 heads, two right roundings give errors that differ twofold.
 FP8_QWEN = replace(PRESETS["qwen3_5"], hidden=512, ffn=1040, key_heads=8)
 INT8_QWEN = replace(FP8_QWEN, ffn=1088, vocabulary=2112)  # multiples of the rotation, and of no tile
+THIN_QWEN = replace(PRESETS["qwen3_5"], layers=2, attention_interval=1, hidden=128, ffn=192, heads=1, kv_heads=1)
 LIGHT8 = ("--recompute", "light8")
 BALANCING = ("--balance-loss", 0.1)
 
@@ -119,7 +120,9 @@ PARTS: dict[str, Callable[[Part], str]] = {
     "model-qwen3": partial(check_against_transformers, spec=PRESETS["qwen3"]),
     "model-qwen2": partial(check_against_transformers, spec=PRESETS["qwen2"]),
     "model-long-example": check_long_example,
-    "model-long-pack": check_long_pack,
+    "model-long-pack": lambda part: check_long_pack(part, "--int8"),
+    "model-bands-fp8": lambda part: check_long_pack(part, "--fp8", spec=THIN_QWEN, example_tokens=64),
+    "model-bands-experts": with_experts(check_long_pack, "--int8", spec=THIN_QWEN, example_tokens=64),
     "model-llama": partial(check_against_transformers, spec=replace(PRESETS["llama"], tied=True)),
 }
 CHECKPOINT_PARTS: dict[str, Callable[[Part], str]] = {

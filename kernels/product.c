@@ -30,10 +30,12 @@ void matmul(const Product *product) {
     }
 }
 
-static void cast_to_e4m3(const Tensor *x, unsigned forms) {
+static void cast_to_e4m3(Tensor *x, unsigned forms) {
     uint8_t *by_rows = forms & FORM_BY_ROWS ? x->by_rows.data : NULL;
     uint8_t *by_columns = forms & FORM_BY_COLUMNS ? x->by_columns.data : NULL;
     if (x->ready & FORM_PLAIN) {
+        if (x->ready & MAXIMUM_IS_STALE) measure_maximum(x->maximum, x->plain, elements_of(x));
+        x->ready &= ~MAXIMUM_IS_STALE;
         // Both copies have one scale, in one place.
         cast_e4m3(by_rows, by_columns, x->by_columns.scales, x->plain, x->maximum, x->rows, x->columns);
     } else {

@@ -27,6 +27,9 @@ typedef struct {
 
 enum { FORM_PLAIN = 1, FORM_BY_ROWS = 2, FORM_BY_COLUMNS = 4 };
 
+// Also in Tensor.ready: the tensor now stands for other rows than its writer measured, so a cast measures again.
+enum { MAXIMUM_IS_STALE = 8 };
+
 // An activation, a gradient or a weight. A form that it never takes has no memory.
 //
 // The op that writes `plain` also stores in *maximum, unless that is NULL, the largest magnitude_bits() of the rounded

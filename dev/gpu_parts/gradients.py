@@ -18,6 +18,7 @@ LONG_TOKENS = 131072
 # In such a pack each mixer's first product has over 2^31 elements, and the MLP takes four bands.
 BROAD_QWEN = replace(PRESETS["wide"], layers=3, attention_interval=2, hidden=256, heads=32, key_heads=18)
 NARROW_QWEN = replace(PRESETS["qwen3_5"], layers=2, attention_interval=2, heads=1, kv_heads=1)
+LONG_PACK_LIMITS = {"bf16": 0.03, "--int8": 0.1, "--fp8": 0.2}  # in 8 bits, other packs round by other scales
 REAL_JOB = ("--max-tokens", 512, "--overflow", "cut", "--val-share", 0.15, "--tokens", 2048, "--lr", 5e-5, "--ranks", 1)
 
 
@@ -124,37 +125,29 @@ def require_emulated_errors(found: dict[str, float], emulated: dict[str, float])
     return summary
 
 
-def check_long_pack(part: Part) -> str:
-    """The same examples in one pack and in many. Each row counts in a gradient: if a tenth of them were misplaced,
-    that would be an error of 0.4."""
+def check_long_pack(
+    part: Part, *precisions: str, spec: ModelSpec = BROAD_QWEN, example_tokens: int = LONG_TOKENS // 32
+) -> str:
+    """The same examples in one pack and in many, in bf16 and with each flag of `precisions`. Each row counts in a
+    gradient: if a tenth of them were misplaced, that would be an error of 0.4."""
     with TRANSFORMERS_LOCK:
         import check_model
 
-    model, launch = part.make_model(BROAD_QWEN), [part.options.trainer]
-    rows = trainer.random_rows([LONG_TOKENS // 32] * 32, BROAD_QWEN.vocabulary)
+    model, launch = part.make_model(spec, steered=True), [part.options.trainer]
+    rows = trainer.random_rows([example_tokens] * (LONG_TOKENS // example_tokens), spec.vocabulary)
+
+    def step(precision: str, tokens: int) -> "check_model.TrainerStep":
+        flags = ["--tokens", tokens, "--recompute", "full", "--offload", "inputs"]
+        flags += [precision] if precision != "bf16" else []
+        return check_model.trainer_step(launch, model, rows, part.work / f"{precision}-{tokens}", *flags)
+
     summaries = []
-    for mode, limit in ((), 0.03), (("--int8",), 0.1):
-        short, long = (
-            check_model.trainer_step(
-                launch,
-                model,
-                rows,
-                part.work / f"{len(mode)}-{tokens}",
-                *mode,
-                "--tokens",
-                tokens,
-                "--recompute",
-                "full",
-                "--offload",
-                "inputs",
-            )
-            for tokens in (LONG_TOKENS // 8, LONG_TOKENS)
-        )
-        errors = check_model.Errors.between(long, short)
+    for precision in "bf16", *precisions:
+        errors = check_model.Errors.between(step(precision, LONG_TOKENS), step(precision, LONG_TOKENS // 8))
         worst = max(errors.gradients, key=lambda name: errors.gradients[name])
-        precision, error = "INT8" if mode else "bf16", errors.gradients[worst]
+        error = errors.gradients[worst]
         summaries.append(f"{precision}: the loss within {errors.loss:.1e}, the worst gradient {error:.1e}: {worst}")
-        require(errors.loss <= 1e-3 and error <= limit, summaries[-1])
+        require(errors.loss <= 1e-3 and error <= LONG_PACK_LIMITS[precision], summaries[-1])
     return "\n".join(summaries)
 
 

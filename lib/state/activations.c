@@ -10,7 +10,7 @@ void activations_begin_layer(ActivationTable *table, const ActivationTable *comm
 
 void activations_begin_sorted(ActivationTable *table, const ActivationTable *layer, RouterShape shape) {
     activations_begin_layer(table, layer, layer->keep);
-    table->max_rows = sorted_rows(shape, layer->max_rows), table->sorts = shape, table->trains = false;
+    table->sorts = shape, table->trains = false;
 }
 
 // A buffer that is live at some time when `wanted` is, and has some of its bytes; or NULL.
@@ -37,8 +37,16 @@ static void *take(ActivationTable *table, Pooled wanted, Keep kept_by) {
     return arena_take_at(table->arena, PART_SCRATCH, wanted.offset, wanted.bytes);
 }
 
+static bool is_of_mlp(Phases life) { return life && !(life & ~IN_BOTH_MLP); }
+
+static int rows_of_all_bands(const ActivationTable *table) {
+    const int full_bands = (table->max_rows - 1) / BAND_ROWS;
+    return full_bands * rows_in_table(table, BAND_ROWS) +
+           rows_in_table(table, table->max_rows - full_bands * BAND_ROWS);
+}
+
 static size_t rows_of_form(const ActivationTable *table, const Tensor *tensor, Keep kept_by) {
-    return table->keep & kept_by ? table->max_rows : tensor->rows;
+    return table->keep & kept_by ? rows_of_all_bands(table) : tensor->rows;
 }
 
 static void *take_form(ActivationTable *table, Tensor *tensor, unsigned form, Phases life, Keep kept_by) {
@@ -66,10 +74,11 @@ static void add_copies(ActivationTable *table, const TensorRow *row) {
     tensor->by_columns = take_copy(table, tensor, FORM_BY_COLUMNS, table->trains ? row->by_columns : 0, fp8_scale);
 }
 
-static void add_tensors(ActivationTable *table, const TensorRow *rows, int count, int max_rows) {
+void activations_add_tensors(ActivationTable *table, const TensorRow *rows, int count) {
     for (const TensorRow *row = rows; row < rows + count; row++) {
         if (table->n_tensors == MAX_BUFFERS) fail_run("a table has too many tensors. This is a bug in train_qwen.");
-        table->is_wide[table->n_tensors] = max_rows < table->max_rows;
+        const bool of_mlp = table->is_of_mlp[table->n_tensors] = is_of_mlp(row->plain | row->by_rows | row->by_columns);
+        const int max_rows = of_mlp ? rows_in_table(table, largest_band(table)) : rows_of_all_bands(table);
         Tensor *tensor = table->tensors[table->n_tensors++] = row->tensor;
         *tensor = (Tensor){.rows = max_rows, .columns = row->columns};
         tensor->plain = take_form(table, tensor, FORM_PLAIN, row->plain, row->kept_by);
@@ -77,18 +86,15 @@ static void add_tensors(ActivationTable *table, const TensorRow *rows, int count
     }
 }
 
-void activations_add_tensors(ActivationTable *table, const TensorRow *rows, int count) {
-    add_tensors(table, rows, count, table->max_rows);
-}
-
-void activations_add_wide_tensors(ActivationTable *table, const TensorRow *rows, int count, int band_rows) {
-    table->band_rows = MIN(band_rows, table->max_rows);
-    add_tensors(table, rows, count, table->band_rows);
-}
-
 void activations_add_buffers(ActivationTable *table, const BufferRow *rows, int count) {
     for (const BufferRow *row = rows; row < rows + count; row++) {
-        void *memory = take(table, (Pooled){.bytes = row->bytes, .life = row->life}, row->kept_by);
+        size_t bytes = row->bytes;
+        if (is_of_mlp(row->life) && (table->keep & row->kept_by)) {
+            BufferRow *kept = &table->kept_by_band[table->n_kept_by_band++];
+            *kept = *row, kept->bytes = ROUND_UP(bytes, ARENA_ALIGNMENT);
+            bytes = kept->bytes * CEIL_DIV(table->max_rows, BAND_ROWS);
+        }
+        void *memory = take(table, (Pooled){.bytes = bytes, .life = row->life}, row->kept_by);
         memcpy(row->address, &memory, sizeof memory);  // the pointer may have any type
     }
 }
@@ -111,8 +117,7 @@ void activations_enter(const ActivationTable *table, Phases phase, int rows) {
     const Phases before = phase == IN_HEAD ? 0 : phase >> 1;
     if (table->band.rows > 0) rows = table->band.rows;
     for (; table; table = table->common) {
-        const int own_rows = table->sorts.experts ? sorted_rows(table->sorts, rows) : rows;
-        for (int t = 0; t < table->n_tensors; t++) table->tensors[t]->rows = own_rows;
+        for (int t = 0; t < table->n_tensors; t++) table->tensors[t]->rows = rows_in_table(table, rows);
         for (const Pooled *buffer = table->pooled; buffer < table->pooled + table->n_pooled; buffer++) {
             bool begins = (buffer->life & phase) && !(buffer->life & before) && buffer->life != ALWAYS;
             if (begins && buffer->tensor) forget(buffer->tensor, buffer->form);

@@ -2,6 +2,9 @@
 //
 // What a layer keeps for its backward pass has memory of its own. All else lies in one pool, where two buffers share
 // bytes if their lives never meet. The model has one table of what all layers use, and each layer has its own.
+//
+// The MLP takes a long pack in bands: see bands.h. So what lives in its phases alone has one band's rows, unless it is
+// kept.
 #pragma once
 
 #include "kernels/experts.h"
@@ -46,7 +49,7 @@ typedef struct {
     Keep kept_by;
 } TensorRow;
 
-// Any other buffer.
+// Any other buffer. One that lives in the MLP's phases alone gives the bytes of one band.
 typedef struct {
     void **address;
     size_t bytes;
@@ -55,6 +58,7 @@ typedef struct {
 } BufferRow;
 
 #define MAX_BUFFERS 64
+#define BAND_ROWS 32768
 
 typedef struct {
     size_t offset, bytes;  // in the pool
@@ -63,40 +67,45 @@ typedef struct {
     unsigned form;
 } Pooled;
 
-// The rows that a table's tensors stand for at present: see bands.h.
+// The pack's rows that a table stands for at present.
 typedef struct {
     int first, rows;                  // no rows: the whole pack
-    unsigned ready[2 * MAX_BUFFERS];  // of the table's tensors and the common ones, before the first band
+    unsigned ready[3 * MAX_BUFFERS];  // of its tensors and those of the tables that it extends, before the first band
 } Band;
 
 typedef struct ActivationTable {
     Arena *arena;                          // that it was filled from
     const struct ActivationTable *common;  // whose buffers this one's must avoid; NULL for the model's
-    int max_rows;
+    int max_rows;                          // of a pack
     Keep keep;
     Format format;      // of the products. In floatX no tensor has copies
     bool trains;        // the products' weights. If not, no tensor has a copy by columns
     RouterShape sorts;  // zeros, unless its tensors are sorted by expert
 
-    int band_rows;  // the most that a band has; 0 if the table has no wide tensors
     Band band;
 
     Tensor *tensors[MAX_BUFFERS];
-    bool is_wide[MAX_BUFFERS];
+    bool is_of_mlp[MAX_BUFFERS];
+    BufferRow kept_by_band[MAX_BUFFERS];  // the MLP's kept buffers, which have `bytes` for each band
     Pooled pooled[MAX_BUFFERS];
-    int n_tensors, n_pooled;
+    int n_tensors, n_kept_by_band, n_pooled;
 } ActivationTable;
+
+// Those that its tensors have for so many of a band's.
+static inline int rows_in_table(const ActivationTable *table, int rows) {
+    return table->sorts.experts ? sorted_rows(table->sorts, rows) : rows;
+}
+
+static inline int largest_band(const ActivationTable *table) { return MIN(table->max_rows, BAND_ROWS); }
 
 void activations_begin_common(ActivationTable *table, Arena *arena, int max_rows, Format format, bool trains);
 void activations_begin_layer(ActivationTable *table, const ActivationTable *common, Keep keep);
 
-// For a layer's tensors that are sorted by expert, once its own table is whole. They have sorted_rows(), and no copy by
-// columns. Entering this table enters the layer's too.
+// For a layer's tensors that are sorted by expert, once its own table is whole. They have sorted_rows() for each band,
+// and no copy by columns. Entering this table enters the layer's too.
 void activations_begin_sorted(ActivationTable *table, const ActivationTable *layer, RouterShape shape);
 
 void activations_add_tensors(ActivationTable *table, const TensorRow *rows, int count);
-// For tensors that are used within a band only. Their forms have `band_rows` rows, unless they are kept.
-void activations_add_wide_tensors(ActivationTable *table, const TensorRow *rows, int count, int band_rows);
 void activations_add_buffers(ActivationTable *table, const BufferRow *rows, int count);
 
 static inline size_t kept_scales_a_row(const Tensor *tensor, Format format) {
