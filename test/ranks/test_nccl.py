@@ -5,7 +5,7 @@ import os
 import re
 
 import pytest
-from helpers import assert_one_message
+from helpers import FOR_INT8, assert_one_message
 from trainer import execute, under_mpirun
 
 TRAINING = ("--steps", 2, "--lr", 1e-3)
@@ -30,6 +30,14 @@ def test_a_sound_node_takes_the_copy_engines_and_a_broken_multicast_does_not_mat
     assert re.fullmatch(rf"NCCL 2.28.3 \| {ON_COPY_ENGINES}.* \| 0 SMs set aside", path_of(run))
     assert calls_of(run) == ["connect for the copy engines", "register", "deregister", "destroy"]
     assert run.series("loss") == losses_under_mpi()
+
+
+@pytest.mark.parametrize(
+    "flags", [["--int8"], ["--lora-rank", 16, "--shard-ranks", 2], ["--offload", "weights,optimizer,inputs"]]
+)
+def test_all_that_travels_lies_in_the_window(gpus, tiny_model, flags):
+    """The mock ends the run at a buffer that does not."""
+    assert ON_COPY_ENGINES in path_of(gpus.train("--steps", 1, *flags, model=tiny_model(FOR_INT8), ranks=2))
 
 
 REGISTERED = ["connect for the copy engines", "register", "deregister", "abort", "free"]

@@ -133,6 +133,21 @@ static ncclResult_t end(ncclComm_t communicator, const char *call) {
 ncclResult_t ncclCommDestroy(ncclComm_t communicator) { return end(communicator, "destroy"); }
 ncclResult_t ncclCommAbort(ncclComm_t communicator) { return end(communicator, "abort"); }
 
+static char *window_start;
+static size_t window_bytes;
+
+// Outside the window NCCL would run kernels, with no SM left for them. Within it, a rank writes to its own offset in
+// the others' windows.
+static void require_symmetric(const void *in, void *out, size_t out_bytes, Group group) {
+    const size_t from = (uintptr_t)in - (uintptr_t)window_start, to = (uintptr_t)out - (uintptr_t)window_start;
+    if (from >= window_bytes || to >= window_bytes || to + out_bytes > window_bytes) {
+        fail_run("the mock NCCL was given a buffer outside its window");
+    }
+    size_t first = to;
+    ranks_broadcast(&first, sizeof first, 0, group);
+    if (to != first) fail_run("the mock NCCL was given different offsets in its window");
+}
+
 // Faults are named by their path: "window_spoils", "shard_hangs", "replica_fails".
 static ncclResult_t move(decltype(&ranks_all_gather) how, const void *in, void *out, size_t bytes, ncclComm_t c) {
     const std::string path = c->has_window ? "window" : c->group == GROUP_SHARD ? "shard" : "replica";
@@ -140,6 +155,7 @@ static ncclResult_t move(decltype(&ranks_all_gather) how, const void *in, void *
     c->has_buffers = true;
     ran_a_kernel = !c->has_window || !c->wants_copy_engines || has("runs_kernels");
     hang_if(path + "_hangs");
+    if (c->has_window) require_symmetric(in, out, bytes * group_size(c->group), c->group);
     how(out, in, bytes, c->group);
     static int moves;
     const bool is_late = ++moves > 5;  // the start-up test is over
@@ -187,11 +203,9 @@ ncclResult_t ncclAlltoAll(const void *in, void *out, size_t count, ncclDataType_
     return move(ranks_all_to_all, in, out, count, communicator);
 }
 
-static size_t window_bytes;
-
 ncclResult_t ncclMemAlloc(void **memory, size_t bytes) {
     if (has("cannot_allocate")) return ncclSystemError;
-    *memory = memset(__wrap_device_allocate(window_bytes = bytes), 0xff, bytes);
+    *memory = window_start = (char *)memset(__wrap_device_allocate(window_bytes = bytes), 0xff, bytes);
     return ncclSuccess;
 }
 
