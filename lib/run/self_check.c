@@ -14,6 +14,7 @@
 
 #define MOST_BYTES ((size_t)256 << 20)
 #define TIMED_REPEATS 3
+#define LARGE_MODEL_GIB 22  // it is there twice: split over the ranks, and whole
 
 static void report_settings(void) {
     const char *starts[] = {"NCCL_", "TRAIN_QWEN_", "CUDA_VISIBLE_DEVICES="};
@@ -39,7 +40,9 @@ Device self_check_start(const Options *options) {
 
 // How well collectives hide depends on the tokens a rank and not on the model's width, so a narrow one will do.
 Config self_check_config(Options *options, const Device *device) {
-    bool large = device->is_gpu && device->sharers == 1;
+    const double free_gib = (double)device->free_bytes / 0x1p30;
+    const bool has_room = ranks_minimum(free_gib) >= LARGE_MODEL_GIB;
+    const bool large = device->is_gpu && device->sharers == 1 && has_room;
     if (!option_given(options, "tokens") && !large) options->tokens = 128;
     int scale = large ? 16 : 1;
     char *text = format_text(

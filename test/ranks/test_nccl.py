@@ -144,6 +144,11 @@ def test_a_rank_bound_to_one_core_gets_a_warning(gpus, tmp_path):
     assert_one_message(execute(command), 0, "rank 0 is bound to one core.*--bind-to none")
 
 
+def test_the_self_check_passes_on_small_gpus(gpus):
+    passed = execute(under_mpirun([gpus.program, "--self-check"], 2), timeout=60).succeeded()
+    assert re.search(rf"(?s)paste from here.*{ON_COPY_ENGINES}.*self-check passed", passed.stdout)
+
+
 def test_a_self_check_that_fails_still_ends_with_the_block(gpus):
     env = {"MOCK": "one_gpu spoils_late", "NCCL_DEBUG": "WARN"}
     failed = execute(under_mpirun([gpus.program, "--self-check", "--share-gpu"], 2), env=env)
