@@ -109,8 +109,9 @@ def test_a_broken_link_ends_the_run_before_loading_and_names_a_variable(gpus, en
     assert "loaded" not in run.stdout
 
 
-def test_a_limit_that_is_no_number_is_refused(gpus):
-    gpus.refuses(["TRAIN_QWEN_LINK_SECONDS.*5m"], ranks=2, env={"TRAIN_QWEN_LINK_SECONDS": "5m"})
+@pytest.mark.parametrize(("name", "value"), [("TRAIN_QWEN_LINK_SECONDS", "5m"), ("TRAIN_QWEN_COPY_ENGINES", "off")])
+def test_a_setting_that_is_no_number_is_refused(gpus, name, value):
+    gpus.refuses([f"{name}: expected.*{value}"], ranks=2, env={name: value})
 
 
 def test_activations_are_fitted_to_what_nccl_leaves(gpus, tiny_model):

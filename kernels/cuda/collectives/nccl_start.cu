@@ -19,6 +19,7 @@
 
 static constexpr double CONNECT_SECONDS = 55, TEST_SECONDS = 30;
 static constexpr size_t LARGE_PIECE_BYTES = 64 << 20;
+static constexpr char COPY_ENGINES_VARIABLE[] = "TRAIN_QWEN_COPY_ENGINES";  // 1 tries across nodes too, for tests
 
 // Why the copy engines cannot be used; empty if nothing is known against them.
 using Obstacle = std::string;
@@ -85,6 +86,12 @@ static int sms_after_settings(int asked) {
     int sms = 1;
     while (sms < channels) sms *= 2;
     return sms;
+}
+
+static void check_settings() {
+    if (!variable_is(COPY_ENGINES_VARIABLE, {"", "0", "1"})) {
+        fail_input("%s: expected 0 or 1, found %s.", COPY_ENGINES_VARIABLE, getenv(COPY_ENGINES_VARIABLE));
+    }
 }
 
 static bool p2p_is_off() { return number_in("NCCL_P2P_DISABLE") || variable_is("NCCL_P2P_LEVEL", {"LOC", "0"}); }
@@ -184,9 +191,8 @@ static int start_kernels(char *memory, size_t bytes, Group group, int neighbours
 
 #if HAS_COPY_ENGINE_PATH
 static Obstacle known_obstacle(int neighbours) {
-    const char *wish = "TRAIN_QWEN_COPY_ENGINES";  // 1 tries across nodes too, for tests
-    if (variable_is(wish, {"0"})) return "TRAIN_QWEN_COPY_ENGINES is 0";
-    if (neighbours < group_size(GROUP_SHARD) && !variable_is(wish, {"1"})) {
+    if (variable_is(COPY_ENGINES_VARIABLE, {"0"})) return "TRAIN_QWEN_COPY_ENGINES is 0";
+    if (neighbours < group_size(GROUP_SHARD) && !variable_is(COPY_ENGINES_VARIABLE, {"1"})) {
         return getenv("NCCL_HOSTID") ? "NCCL_HOSTID puts its ranks on several nodes" : "its ranks are on several nodes";
     }
     int driver = 0;
@@ -253,6 +259,7 @@ static Obstacle start_copy_engines(void **, size_t, int) { return "the copy engi
 
 const char *collectives_init(void **memory, size_t bytes, bool heavy) {
     static std::string description = "NCCL " + version_text(loaded_version());
+    check_settings();
     // Multicast through the NVSwitch serves reductions, which we do ourselves. Where it is broken, NCCL fails or hangs.
     setenv("NCCL_NVLS_ENABLE", "0", 0);
 
