@@ -86,10 +86,19 @@ def test_between_nodes_nccl_takes_the_sms_that_a_benchmark_assumes(gpus, losses_
     assert "4 SMs set aside" in path_of(gpus.train("--bench", "--steps", 1, "--world", 4, "--node-ranks", 2))
 
 
-@pytest.mark.parametrize(("setting", "sms"), [({"NCCL_MAX_CTAS": "6"}, 8), ({"NCCL_MIN_NCHANNELS": "24"}, 32)])
+@pytest.mark.parametrize(
+    ("setting", "sms"),
+    [({"NCCL_MAX_CTAS": "6"}, 8), ({"NCCL_MIN_NCHANNELS": "24"}, 32), ({"MOCK": "conf_wants_32_blocks"}, 32)],
+)
 def test_the_products_make_room_for_what_the_user_gives_nccl(gpus, setting, sms):
     run = gpus.train("--steps", 0, ranks=2, env={"TRAIN_QWEN_COPY_ENGINES": "0", **setting})
     assert path_of(run).endswith(f"| {sms} SMs set aside")
+
+
+def test_a_limit_on_channels_that_reached_only_some_ranks_is_refused(gpus, tmp_path):
+    command = gpus.command(out=tmp_path / "out")
+    failed = execute([*under_mpirun(["env", "NCCL_MAX_CTAS=8", *command], 1), ":", "-np", 1, *command])
+    assert_one_message(failed, 2, "NCCL_MAX_CTAS is 8 on rank 0, and not set on rank 1.*-x NCCL_MAX_CTAS")
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ static int most_neighbours(Group group) {
 }
 
 // ---------------------------------------------------------------------------------------------------------------
-// NCCL's settings. It adds those of nccl.conf to the environment when the first communicator starts.
+// NCCL's settings. It adds those of nccl.conf to the environment at a rank's first id or communicator.
 
 static int number_in(const char *name, int otherwise = 0) {
     const long value = strtol(variable(name).c_str(), nullptr, 0);
@@ -91,6 +91,16 @@ static int sms_after_settings(int asked) {
 static void check_settings() {
     if (!variable_is(COPY_ENGINES_VARIABLE, {"", "0", "1"})) {
         fail_input("%s: expected 0 or 1, found %s.", COPY_ENGINES_VARIABLE, getenv(COPY_ENGINES_VARIABLE));
+    }
+    // Each rank applies these by itself, and ranks with different counts of channels wait for each other for ever.
+    for (const char *name : {"NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS", "NCCL_MAX_NRINGS", "NCCL_MAX_P2P_NCHANNELS",
+                             "NCCL_MIN_CTAS", "NCCL_MIN_NCHANNELS", "NCCL_MIN_NRINGS", "NCCL_MIN_P2P_NCHANNELS"}) {
+        const std::vector<Line> all = gather_lines(variable(name).empty() ? "not set" : variable(name), GROUP_WORLD);
+        for (size_t rank = 1; rank < all.size(); rank++) {
+            if (all[rank] == all[0]) continue;
+            fail_input("%s is %s on rank 0, and %s on rank %zu. Give all ranks the same, as with mpirun -x %s.", name,
+                       all[0].data(), all[rank].data(), rank, name);
+        }
     }
 }
 
@@ -132,6 +142,7 @@ static ncclResult_t connect(Group group, int sms, [[maybe_unused]] bool copy_eng
     ranks_broadcast(&id, sizeof id, 0, group);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.maxCTAs = std::max(sms, number_in("NCCL_MIN_CTAS"));
+    ranks_broadcast(&config.maxCTAs, sizeof config.maxCTAs, 0, group);  // the others may not have read nccl.conf yet
     config.cgaClusterSize = 2;  // the products' blocks come in pairs, so the SMs that they leave free do too
 #if HAS_COPY_ENGINE_PATH
     if (copy_engines) config.CTAPolicy = NCCL_CTA_POLICY_ZERO;

@@ -107,7 +107,13 @@ ncclResult_t ncclGetVersion(int *version) {
 const char *ncclGetErrorString(ncclResult_t) { return "a system error"; }
 const char *ncclGetLastError(ncclComm_t) { return "as asked"; }
 
+static void read_nccl_conf() {
+    if (has("conf_turns_p2p_off")) setenv("NCCL_P2P_DISABLE", "1", 0);
+    if (has("conf_wants_32_blocks")) setenv("NCCL_MIN_CTAS", "32", 0);
+}
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
+    read_nccl_conf();
     *id = {};
     return ncclSuccess;
 }
@@ -116,7 +122,10 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *made, int, ncclUniqueId, int, nc
     const Group group = made == &communicators[GROUP_SHARD].nccl ? GROUP_SHARD : GROUP_REPLICA;
     const bool wants_copy_engines = config->CTAPolicy != 0;
     record(wants_copy_engines ? "connect for the copy engines" : "connect on " + std::to_string(config->maxCTAs));
-    if (has("conf_turns_p2p_off")) setenv("NCCL_P2P_DISABLE", "1", 0);
+    read_nccl_conf();
+    int first_blocks = config->maxCTAs;
+    ranks_broadcast(&first_blocks, sizeof first_blocks, 0, group);
+    if (config->maxCTAs != first_blocks) fail_run("the mock NCCL was given different limits on its blocks");
     hang_if("hangs_connecting");
     if (has("broken_multicast") && number("NCCL_NVLS_ENABLE", 1) != 0) return ncclSystemError;
     if (has("refuses_policy") && wants_copy_engines) return ncclSystemError;
