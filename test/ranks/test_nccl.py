@@ -106,6 +106,7 @@ def test_a_limit_on_channels_that_reached_only_some_ranks_is_refused(gpus, tmp_p
     [
         ({"MOCK": "window_hangs"}, [], "start-up test has not ended after 3 s.*COPY_ENGINES=0.*NCCL_P2P_DISABLE=1"),
         ({"MOCK": "hangs_connecting", "MOCK_NODE_RANKS": "1"}, [], "start of NCCL has not ended.*NCCL_SOCKET_IFNAME"),
+        ({"MOCK": "no_interface"}, [], "cannot open its socket.*NCCL_SOCKET_IFNAME"),
         ({"MOCK": "replica_spoils"}, ["--shard-ranks", 1], "wrong bytes.*NCCL_P2P_DISABLE=1"),
         ({"MOCK": "shard_fails", "NCCL_P2P_DISABLE": "1"}, [], "all-gather failed.*/dev/shm"),
         ({"MOCK": "broken_multicast", "NCCL_NVLS_ENABLE": "1"}, [], "NCCL failed.*NCCL_NVLS_ENABLE"),
@@ -115,7 +116,7 @@ def test_a_limit_on_channels_that_reached_only_some_ranks_is_refused(gpus, tmp_p
 def test_a_broken_link_ends_the_run_before_loading_and_names_a_variable(gpus, env, flags, message):
     run = gpus.run(*flags, ranks=2, env={"TRAIN_QWEN_LINK_SECONDS": "3" if "hangs" in env["MOCK"] else "60", **env})
     assert run.status == 1 and re.search(message, run.stderr), str(run)
-    assert "loaded" not in run.stdout
+    assert "NCCL 2.28.9" in run.stderr and "loaded" not in run.stdout
 
 
 @pytest.mark.parametrize(("name", "value"), [("TRAIN_QWEN_LINK_SECONDS", "5m"), ("TRAIN_QWEN_COPY_ENGINES", "off")])

@@ -9,7 +9,7 @@
 
 struct Communicator {
     ncclComm_t nccl;
-    const char *advice;  // what to try if its links fail
+    char advice[256];  // what to try if its links fail
 #if HAS_COPY_ENGINE_PATH
     ncclWindow_t window;
 #endif

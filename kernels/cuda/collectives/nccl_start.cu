@@ -107,13 +107,11 @@ static void check_settings() {
 static bool p2p_is_off() { return number_in("NCCL_P2P_DISABLE") || variable_is("NCCL_P2P_LEVEL", {"LOC", "0"}); }
 
 static const char *advice_for(Group group, int neighbours) {
-    if (!variable_is("NCCL_NVLS_ENABLE", {"0"})) return "Try NCCL_NVLS_ENABLE=0. NCCL_DEBUG=INFO tells more.";
+    if (!variable_is("NCCL_NVLS_ENABLE", {"0"})) return "Try NCCL_NVLS_ENABLE=0.";
     if (neighbours < group_size(group)) {
-        return "Set NCCL_SOCKET_IFNAME to the interface that joins the nodes, or try NCCL_IB_DISABLE=1. "
-               "NCCL_DEBUG=INFO tells more.";
+        return "Set NCCL_SOCKET_IFNAME to the interface that joins the nodes, or try NCCL_IB_DISABLE=1.";
     }
-    return p2p_is_off() ? "Give /dev/shm 1 GiB or more, or try NCCL_SHM_DISABLE=1. NCCL_DEBUG=INFO tells more."
-                        : "Try NCCL_P2P_DISABLE=1. NCCL_DEBUG=INFO tells more.";
+    return p2p_is_off() ? "Give /dev/shm 1 GiB or more, or try NCCL_SHM_DISABLE=1." : "Try NCCL_P2P_DISABLE=1.";
 }
 
 static std::string version_text(int code) {
@@ -121,7 +119,7 @@ static std::string version_text(int code) {
 }
 
 // The header chose which calls this program makes. Patch releases add none.
-static int loaded_version() {
+static std::string loaded_name() {
     int version = 0;
     ncclGetVersion(&version);
     if (version / 100 < NCCL_VERSION_CODE / 100) {
@@ -130,7 +128,13 @@ static int loaded_version() {
             "LD_LIBRARY_PATH, or build for it with `make NCCL_HOME=FOLDER`.",
             version_text(NCCL_VERSION_CODE).c_str(), version_text(version).c_str());
     }
-    return version;
+    return "NCCL " + version_text(version);
+}
+
+// With the version, which a run that fails here has not printed yet.
+static void advise(Group group, const char *what_to_try) {
+    snprintf(communicators[group].advice, sizeof communicators[group].advice,
+             "%s This is %s, and NCCL_DEBUG=INFO tells more.", what_to_try, loaded_name().c_str());
 }
 
 // ---------------------------------------------------------------------------------------------------------------
@@ -138,7 +142,10 @@ static int loaded_version() {
 
 static ncclResult_t connect(Group group, int sms, [[maybe_unused]] bool copy_engines) {
     ncclUniqueId id;
-    if (group_rank(group) == 0) require_success(ncclGetUniqueId(&id), group);
+    if (group_rank(group) == 0 && ncclGetUniqueId(&id) != ncclSuccess) {
+        fail_run("%s cannot open its socket (%s). Set NCCL_SOCKET_IFNAME to an interface that this node has.",
+                 loaded_name().c_str(), ncclGetLastError(nullptr));
+    }
     ranks_broadcast(&id, sizeof id, 0, group);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.maxCTAs = std::max(sms, number_in("NCCL_MIN_CTAS"));
@@ -190,7 +197,7 @@ static Obstacle test_collectives(char *memory, size_t bytes, Group group) {
 // Returns the SMs that the group's kernels will take.
 static int start_kernels(char *memory, size_t bytes, Group group, int neighbours, bool heavy) {
     const int sms = sms_for_group(group, neighbours, heavy);
-    communicators[group].advice = advice_for(group, neighbours);
+    advise(group, advice_for(group, neighbours));
     require_success(connect(group, sms, false), group);
     const Obstacle fault = test_collectives(memory, bytes, group);
     if (!fault.empty()) fail_run("in NCCL's start-up test, %s. %s", fault.c_str(), communicators[group].advice);
@@ -233,7 +240,7 @@ static bool gathers_without_sms(char *memory) {
 
 static Obstacle try_copy_engines(void **memory, size_t bytes, int neighbours) {
     Communicator &own = communicators[GROUP_SHARD];
-    own.advice = "Try TRAIN_QWEN_COPY_ENGINES=0, and then NCCL_P2P_DISABLE=1. NCCL_DEBUG=INFO tells more.";
+    advise(GROUP_SHARD, "Try TRAIN_QWEN_COPY_ENGINES=0, and then NCCL_P2P_DISABLE=1.");
     Obstacle found;
     auto stops = [&](const Obstacle &obstacle) { return !(found = obstacle).empty(); };
     if (stops(on_any_rank(known_obstacle(neighbours))) ||
@@ -269,7 +276,7 @@ static Obstacle start_copy_engines(void **, size_t, int) { return "the copy engi
 #endif
 
 const char *collectives_init(void **memory, size_t bytes, bool heavy) {
-    static std::string description = "NCCL " + version_text(loaded_version());
+    static std::string description = loaded_name();
     check_settings();
     // Multicast through the NVSwitch serves reductions, which we do ourselves. Where it is broken, NCCL fails or hangs.
     setenv("NCCL_NVLS_ENABLE", "0", 0);

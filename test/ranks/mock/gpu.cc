@@ -115,7 +115,7 @@ static void read_nccl_conf() {
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
     read_nccl_conf();
     *id = {};
-    return ncclSuccess;
+    return has("no_interface") ? ncclSystemError : ncclSuccess;
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *made, int, ncclUniqueId, int, ncclConfig_t *config) {
