@@ -9,6 +9,8 @@ from chatdata.conversation import Chat, Message
 from chatdata.notes import Note
 from chatdata.shards import MASK_BIT, Example, count_targets
 
+ASKING_ROLES = ("user", "system")
+
 
 def prompt_turns(chosen: list[Message], rejected: list[Message]) -> int | None:
     """How many turns the two share before both begin an answer. None if they part at a question."""
@@ -20,11 +22,12 @@ def prompt_turns(chosen: list[Message], rejected: list[Message]) -> int | None:
     while shared < min(len(chosen), len(rejected)) and said(chosen[shared]) == said(rejected[shared]):
         shared += 1
     both = chosen, rejected
-    shortest = min(map(len, both))
-    if shared < shortest and any(turns[shared]["role"] in ("user", "system") for turns in both):
+    if any(turn["role"] in ASKING_ROLES for turns in both for turn in turns[shared : shared + 1]):
         return None
-    # Where one ends first, or they part at a tool's result, the answer before that belongs to both.
-    starts = reversed(range(min(shared + 1, shortest)))
+    # Where one ends first, or they part at a tool's result, the answer before that belongs to both. One before the
+    # last question is part of the prompt.
+    asked = max((turn for turn in range(shared) if chosen[turn]["role"] in ASKING_ROLES), default=0)
+    starts = reversed(range(asked, min(shared + 1, *map(len, both))))
     return next((turn for turn in starts if all(turns[turn]["role"] == "assistant" for turns in both)), shared)
 
 

@@ -78,6 +78,16 @@ def test_members_of_several_turns_get_loss_on_each_answer_from_where_they_part(m
     assert ["Oslo" in text for text in model.targets(row, pairs=True)] == [True, False, True, False]
 
 
+@pytest.mark.parametrize(
+    ("chosen", "note"),
+    [(PROMPT, Note.MEMBER_WITHOUT_TARGET), (PROMPT[:-1], Note.PROMPTS_DIFFER)],
+    ids=["after", "before"],
+)
+def test_an_answer_of_the_prompt_never_stands_in_for_a_member_that_ends_at_the_question(model, chosen, note):
+    outcome = model.outcome({**WHOLE, "chosen": chosen}, pairs=True)
+    assert (outcome.examples, outcome.notes) == ([], {note})
+
+
 def test_a_dialogue_that_was_asked_for_stays_an_answer_and_an_empty_answer_is_one(model):
     dialogues = {"chosen": "Human: Hi.\n\nAssistant: Hello.", "rejected": "Human: Hi.\n\nAssistant: No."}
     row = {"prompt": "Write a dialogue.", **dialogues}
