@@ -22,6 +22,7 @@ class Note(Enum):
     EQUAL_MEMBERS = "dropped: the chosen and the rejected member are equal"
     PROMPTS_DIFFER = "dropped: the chosen and the rejected member do not share their prompt"
     MEMBER_WITHOUT_TARGET = "dropped: a member has no answer to learn from"
+    MEMBER_REWRITTEN = "dropped: the template rewrites an earlier answer of a member (see --earlier-answers)"
     CONTEXT_ADDED = "with a context column beside the turns, added to the first question"
     UNPACKED = "with several packed examples, which were taken apart"
     ANSWERS_APART = "made into several examples, since the template rewrites earlier answers (see --earlier-answers)"

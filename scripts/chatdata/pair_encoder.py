@@ -75,6 +75,10 @@ def encode_chats(encoder: ChatEncoder, chats: tuple[Chat, Chat], notes: set[Note
     if sum(len(one.encoding) for one in rendered) > row.options.max_tokens:
         notes.add(Note.PAIR_TOO_LONG)
         return Encoded()
+    # A chat gives such an answer an example of its own, but a member is one example.
+    if any(row.last_rewritten(one, row.turns_to_teach(one)) >= 0 for one in rendered):
+        notes.add(Note.MEMBER_REWRITTEN)
+        return Encoded()
     encoded = Encoded()
     for one in rendered:
         row.add_example(encoded, one, row.turns_to_teach(one))

@@ -88,6 +88,18 @@ def test_an_answer_of_the_prompt_never_stands_in_for_a_member_that_ends_at_the_q
     assert (outcome.examples, outcome.notes) == ([], {note})
 
 
+@pytest.mark.parametrize("model", ["Qwen3.6-27B"], indirect=True)
+def test_no_member_teaches_an_answer_whose_think_block_the_template_has_dropped(model):
+    row = {**EXPLICIT, "chosen": [BETTER, user("Sure?"), assistant("Yes.")]}
+    outcome = model.outcome(row, pairs=True)
+    assert (outcome.examples, outcome.notes) == ([], {Note.MEMBER_REWRITTEN})
+    assert model.targets(row, pairs=True, earlier_reasoning="keep") == [
+        text + END for text in ("It is blue.", "Yes.", "It is a fish.")
+    ]
+    assert len(model.examples(row, pairs=True, earlier_answers="together")) == 2
+    assert model.targets(EXPLICIT, pairs=True) == [text + END for text in TEXTS.values()]
+
+
 def test_a_dialogue_that_was_asked_for_stays_an_answer_and_an_empty_answer_is_one(model):
     dialogues = {"chosen": "Human: Hi.\n\nAssistant: Hello.", "rejected": "Human: Hi.\n\nAssistant: No."}
     row = {"prompt": "Write a dialogue.", **dialogues}
