@@ -129,10 +129,22 @@ def turns_of(value: Any, role: str, what: str, findings: Findings) -> list[Messa
     return parse_turn({"role": role, "content": value}, what, findings)
 
 
+def turns_before(chat: list[Message], prompt: list[Message], findings: Findings) -> list[Message]:
+    """What a whole chat lacks of the prompt beside it. Most repeat all of that, some its last question, some none."""
+    ours, theirs = ([(turn["role"], turn["content"].strip()) for turn in turns] for turns in (chat, prompt))
+    if all(role == "assistant" or not text or (role, text) in ours for role, text in theirs):
+        return []
+    repeated_from = next(at for at in range(len(theirs) + 1) if theirs[at:] == ours[: len(theirs) - at])
+    if chat[0]["role"] == "user" and prompt[repeated_from - 1]["role"] != "user":
+        return prompt[:repeated_from]
+    findings.notes.add(Note.PROMPT_LEFT_OUT)
+    return []
+
+
 def with_answer(messages: list[Message], fields: Fields, column: str, findings: Findings) -> list[Message]:
     answer = turns_of(reply_in(fields.pop(column)), "assistant", column, findings)
     if column in CHOSEN and answer and answer[0]["role"] in ("system", "user"):
-        messages = []  # it is the whole chat
+        messages = turns_before(answer, messages, findings)
     if answer and (reasoning := text_of(take(fields, "reasoning", "reasoning_content", default=""), "reasoning")):
         answer[-1]["reasoning_content"] = reasoning
     return messages + answer

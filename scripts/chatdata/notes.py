@@ -23,6 +23,7 @@ class Note(Enum):
     PROMPTS_DIFFER = "dropped: the chosen and the rejected member do not share their prompt"
     MEMBER_WITHOUT_TARGET = "dropped: a member has no answer to learn from"
     MEMBER_REWRITTEN = "dropped: the template rewrites an earlier answer of a member (see --earlier-answers)"
+    PROMPT_LEFT_OUT = "with a prompt that differs from the question of the whole chat beside it, and is left out"
     CONTEXT_ADDED = "with a context column beside the turns, added to the first question"
     UNPACKED = "with several packed examples, which were taken apart"
     ANSWERS_APART = "made into several examples, since the template rewrites earlier answers (see --earlier-answers)"

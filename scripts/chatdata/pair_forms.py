@@ -44,11 +44,12 @@ def with_transcripts_read(fields: Fields, sides: list[str]) -> Fields:
         or asked
         or all(turns[:1] == [{"role": "Human", "content": fields[question]}] for turns in members.values())
     )
+    awaits_answer = asked[-1:] == [{"role": "Assistant", "content": ""}]
+    prompt = {question: asked[:-1] if awaits_answer else asked} if question and asked else {}
     if all(members.values()) and repeat_it:
-        return fields | members
-    if question and asked[-1:] == [{"role": "Assistant", "content": ""}]:
-        answers = {side: fields[side].strip() for side in sides if isinstance(fields[side], str)}
-        return fields | answers | {question: asked[:-1]}
+        return fields | members | prompt
+    if awaits_answer:
+        return fields | {side: fields[side].strip() for side in sides if isinstance(fields[side], str)} | prompt
     return fields
 
 

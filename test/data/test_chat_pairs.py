@@ -18,6 +18,8 @@ SPOKEN = [{"from": "human" if turn["role"] == "user" else "gpt", "value": turn["
 FORMS = {
     "implicit prompt": WHOLE,
     "UltraFeedback": {**WHOLE, "prompt": "Which colour?", "messages": WHOLE["chosen"]},
+    "a prompt that the members go on from": {name: turns[3:] for name, turns in WHOLE.items()} | {"prompt": PROMPT[:3]},
+    "members that repeat the question": {name: turns[3:] for name, turns in WHOLE.items()} | {"prompt": PROMPT},
     "strings": {"prompt": PROMPT, **TEXTS},
     "ShareGPT": {"system": "Be brief.", "conversations": SPOKEN}
     | {name: {"from": "gpt", "value": text} for name, text in TEXTS.items()},
@@ -26,6 +28,8 @@ FORMS = {
     "HH-RLHF": {"system": "Be brief."} | {name: f"{TRANSCRIPT} {text}" for name, text in TEXTS.items()},
     "a transcript as the prompt": {"system": "Be brief.", "prompt": TRANSCRIPT}
     | {name: f" {text}" for name, text in TEXTS.items()},
+    "three transcripts": {"system": "Be brief.", "prompt": TRANSCRIPT}
+    | {name: f"{TRANSCRIPT} {text}" for name, text in TEXTS.items()},
     "OpenAI": {"input": {"messages": PROMPT}, "preferred_output": [BETTER], "non_preferred_output": [WORSE]},
     "ms-swift": {"messages": WHOLE["chosen"], "rejected_response": "It is a fish."},
     "objects of messages": {name: {"messages": turns} for name, turns in WHOLE.items()},
@@ -98,6 +102,12 @@ def test_no_member_teaches_an_answer_whose_think_block_the_template_has_dropped(
     ]
     assert len(model.examples(row, pairs=True, earlier_answers="together")) == 2
     assert model.targets(EXPLICIT, pairs=True) == [text + END for text in TEXTS.values()]
+
+
+def test_a_prompt_that_the_whole_chats_do_not_hold_is_counted(model):
+    row = {**WHOLE, "prompt": "Which shape?"}
+    assert model.examples(row, pairs=True) == model.examples(WHOLE, pairs=True)
+    assert model.outcome(row, pairs=True).notes == {Note.PROMPT_LEFT_OUT}
 
 
 def test_a_dialogue_that_was_asked_for_stays_an_answer_and_an_empty_answer_is_one(model):
