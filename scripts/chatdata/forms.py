@@ -34,6 +34,9 @@ ROW_FLAGS = frozenset([*LEARN_KEYS, "sample_weight"])
 REPLIES = ("choices", "candidates")
 MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
 TURNS_IN_A_CELL = re.compile(r"""\[?\s*\{\s*["'](role|content|from|type)["']""")
+SURELY_TURNS = re.compile(
+    r"""\[\{["']role["']|\[.*["'](role|from)["']: ?["'](user|assistant|human|gpt)["']""", re.DOTALL
+)
 COLUMN_ADVICE = "Name the columns with --column, such as --column prompt=query"
 EXPECTED_COLUMNS = (
     "expected the columns messages, conversations, instruction and output, prompt and completion, text, input_ids, "
@@ -116,7 +119,7 @@ def listed_turns(value: Any, what: str) -> list[Any] | None:
         try:
             value = unpacked(value, what)
         except BadRow:
-            if value.startswith(('[{"role"', "[{'role'")):
+            if SURELY_TURNS.match(value):
                 raise
     items = value if isinstance(value, list) else [value]
     return items if any(map(is_turn, items)) else None

@@ -4,6 +4,7 @@ import ast
 import functools
 import json
 import math
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,8 @@ TRUTHS = {
     **dict.fromkeys(["true", "1", "1.0", "yes"], True),
     **dict.fromkeys(["false", "0", "0.0", "no"], False),
 }
+# pandas and datasets write a list of objects as numpy prints it, with no commas. Strings are matched to pass them over.
+STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=\})\s+(?=\{)""")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -60,7 +63,7 @@ def unpacked(value: Any, what: str) -> Any:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                value = ast.literal_eval(value.strip())
+                value = ast.literal_eval(STRING_OR_GAP.sub(lambda match: match[1] or ",", value.strip()))
         except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
             raise problem from None
     checked_size(value)

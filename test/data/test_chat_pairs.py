@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import transformers
 from chat_helpers import END, THINKING_MODELS, assistant, call, public_data, system, tool, user
@@ -34,6 +35,8 @@ FORMS = {
     "ms-swift": {"messages": WHOLE["chosen"], "rejected_response": "It is a fish."},
     "objects of messages": {name: {"messages": turns} for name, turns in WHOLE.items()},
     "cells of JSON": {name.title(): json.dumps(value) for name, value in EXPLICIT.items()},
+    "cells as numpy prints them": {"prompt": "Which colour?"}
+    | {name: str(np.array([dict(sorted(turn.items())) for turn in turns])) for name, turns in WHOLE.items()},
 }
 
 
@@ -108,6 +111,14 @@ def test_a_prompt_that_the_whole_chats_do_not_hold_is_counted(model):
     row = {**WHOLE, "prompt": "Which shape?"}
     assert model.examples(row, pairs=True) == model.examples(WHOLE, pairs=True)
     assert model.outcome(row, pairs=True).notes == {Note.PROMPT_LEFT_OUT}
+
+
+def test_a_cell_of_turns_is_read_exactly_or_refused_and_never_taught_as_text(model):
+    answer = """It's {a} {b}, "{c} {d}"."""
+    cell = str(np.array([{"content": "Hi.", "role": "user"}, {"content": answer, "role": "assistant"}]))
+    assert model.targets({"prompt": "Hi.", "chosen": cell, "rejected": "No."}, pairs=True)[0] == answer + END
+    cut_short = model.outcome({"prompt": "Hi.", "chosen": cell[:-30], "rejected": "No."}, pairs=True)
+    assert cut_short.problem.reason == "invalid JSON"
 
 
 def test_a_dialogue_that_was_asked_for_stays_an_answer_and_an_empty_answer_is_one(model):
