@@ -34,6 +34,7 @@ ROW_FLAGS = frozenset([*LEARN_KEYS, "sample_weight"])
 REPLIES = ("choices", "candidates")
 MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
 TURNS_IN_A_CELL = re.compile(r"""\[?\s*\{\s*["'](role|content|from|type)["']""")
+CHAT_IN_A_CELL = re.compile(r"""\{\s*["']messages["']:\s*(array\()?\[\s*\{\s*["'](role|content|from)["']""")
 SURELY_TURNS = re.compile(
     r"""\[\{["']role["']|\[.*["'](role|from)["']: ?["'](user|assistant|human|gpt)["']""", re.DOTALL
 )
@@ -125,6 +126,13 @@ def listed_turns(value: Any, what: str) -> list[Any] | None:
     return items if any(map(is_turn, items)) else None
 
 
+def chat_object(value: Any, what: str) -> Fields | None:
+    """The fields, if the value is an object with turns in `messages`, perhaps in a string."""
+    if isinstance(value, str) and CHAT_IN_A_CELL.match(value):
+        value = unpacked(value, what)
+    return fields_of(value, what) if isinstance(value, dict) and listed_turns(value.get("messages"), what) else None
+
+
 def turns_of(value: Any, role: str, what: str, findings: Findings) -> list[Message]:
     """One side of a pair, which is content or turns."""
     if turns := listed_turns(value, what):
@@ -203,6 +211,8 @@ def with_instructions(chat: Chat, fields: Fields, findings: Findings) -> Chat:
 
 def read_pair(ask: str, reply: str, fields: Fields, findings: Findings) -> Chat:
     question = fields.pop(ask)
+    if reply in CHOSEN:
+        question = chat_object(question, ask) or question
     if isinstance(question, dict) and "messages" in question:  # OpenAI's preference rows
         fields |= fields_of(question, ask)
         question = fields.pop("messages")

@@ -66,7 +66,8 @@ def fault_of(members: list[Example], max_tokens: int) -> Note | None:
 def encode_chats(encoder: ChatEncoder, chats: tuple[Chat, Chat], notes: set[Note]) -> Encoded:
     row, settings = encoder.start_row(chats[0].settings, notes)
     chosen, rejected = (row.prepare(replace(chat, settings=settings)) for chat in chats)
-    if (turns := prompt_turns(chosen.messages, rejected.messages)) is None:
+    turns = prompt_turns(chosen.messages, rejected.messages)
+    if turns is None or chosen.tools != rejected.tools or chats[0].settings != chats[1].settings:
         notes.add(Note.PROMPTS_DIFFER)
         return Encoded()
     if row.thinking is None:

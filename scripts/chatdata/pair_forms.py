@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from chatdata.conversation import Chat, Ids
+from chatdata.conversation import Chat, Ids, Text
 from chatdata.errors import BadRow, brief
-from chatdata.forms import CHOSEN, QUESTIONS, REJECTED, Columns, Fields, parse_row
+from chatdata.forms import CHOSEN, QUESTIONS, REJECTED, Columns, Fields, chat_object, parse_row
 from chatdata.id_rows import read_ids
 from chatdata.notes import Findings, Note
 from chatdata.values import fields_of, unpacked
@@ -13,7 +13,7 @@ from chatdata.values import fields_of, unpacked
 Pair = tuple[Chat, Chat] | tuple[Ids, Ids]
 
 SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
-OBJECT_IN_A_CELL = re.compile(r"""\{\s*["'](input_ids|messages)["']""")
+IDS_IN_A_CELL = re.compile(r"""\{\s*["']input_ids["']""")
 WHOLE_CHATS = {"messages", "conversations", "conversation"}
 
 
@@ -24,13 +24,13 @@ def transcript_turns(value: Any) -> list[dict[str, str]]:
     return turns if not before and len(turns) > 1 and turns[0]["role"] == "Human" else []
 
 
-def as_member(value: Any, what: str) -> Any:
-    """In a shape that forms.py takes for an answer, or an object of ids."""
-    if isinstance(value, str) and OBJECT_IN_A_CELL.match(value):
+def as_member(value: Any, what: str) -> tuple[Any, Fields]:
+    """In a shape that forms.py takes for an answer, or an object of ids; and its own columns, such as `tools`."""
+    if own := chat_object(value, what):
+        return own.pop("messages"), own
+    if isinstance(value, str) and IDS_IN_A_CELL.match(value):
         value = unpacked(value, what)
-    if isinstance(value, dict) and "messages" in value:
-        return value["messages"]
-    return {"role": "assistant", "content": ""} if value == "" else value
+    return {"role": "assistant", "content": ""} if value == "" else value, {}
 
 
 def with_transcripts_read(fields: Fields, sides: list[str]) -> Fields:
@@ -83,7 +83,9 @@ def parse_pair(value: Any, columns: Columns, findings: Findings) -> tuple[Pair |
     chosen, rejected = find_sides(fields)
     sides = [name for name in (chosen, rejected) if name]
     fields = with_transcripts_read(fields, sides)
-    fields |= {side: as_member(fields[side], side) for side in sides}
+    own: dict[str, Fields] = {}
+    for side in sides:
+        fields[side], own[side] = as_member(fields[side], side)
     if chosen and any(isinstance(fields[side], dict) and "input_ids" in fields[side] for side in sides):
         first, second = (read_member_ids(fields[side], side, findings) for side in sides)
         return (first, second), {name: name in sides for name in fields}
@@ -92,8 +94,16 @@ def parse_pair(value: Any, columns: Columns, findings: Findings) -> tuple[Pair |
     unused = dict.fromkeys(fields.keys() & {"reasoning", "reasoning_content"}, False)
     shared = {name: item for name, item in fields.items() if name not in (*sides, *unused)} | {"rejected": "-"}
     named = Columns({name: name for name in columns.renamed.values()})  # they have their new names already
-    better, used = parse_row(shared | ({"chosen": fields[chosen]} if chosen else {}), named, findings)
-    worse, _ = parse_row(shared | {"chosen": fields[rejected]}, named, findings)
+
+    def read(side: str | None) -> tuple[Chat | Text | Ids | None, dict[str, bool]]:
+        if not side:
+            return parse_row(shared, named, findings)
+        row = own[side] | shared | {"chosen": fields[side]}
+        member, used = parse_row(row, named, findings)
+        findings.unused_keys |= {key for key, item in own[side].items() if not used.get(key) or row[key] != item}
+        return member, used
+
+    (better, used), (worse, _) = read(chosen), read(rejected)
     findings.notes.discard(Note.PREFERENCE)
     used = {name: used.get(name, False) or name in sides for name in fields}
     if better is None or worse is None:

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import transformers
-from chat_helpers import END, THINKING_MODELS, assistant, call, public_data, system, tool, user
+from chat_helpers import END, THINKING_MODELS, TOOLS, assistant, call, public_data, system, tool, user
 from chatdata.notes import Note
 from chatdata.shards import read_shard
 
@@ -32,6 +32,8 @@ FORMS = {
     "three transcripts": {"system": "Be brief.", "prompt": TRANSCRIPT}
     | {name: f"{TRANSCRIPT} {text}" for name, text in TEXTS.items()},
     "OpenAI": {"input": {"messages": PROMPT}, "preferred_output": [BETTER], "non_preferred_output": [WORSE]},
+    "OpenAI in cells": {"input": json.dumps({"messages": PROMPT}), "preferred_output": json.dumps([BETTER])}
+    | {"non_preferred_output": json.dumps([WORSE])},
     "ms-swift": {"messages": WHOLE["chosen"], "rejected_response": "It is a fish."},
     "objects of messages": {name: {"messages": turns} for name, turns in WHOLE.items()},
     "cells of JSON": {name.title(): json.dumps(value) for name, value in EXPLICIT.items()},
@@ -119,6 +121,20 @@ def test_a_cell_of_turns_is_read_exactly_or_refused_and_never_taught_as_text(mod
     assert model.targets({"prompt": "Hi.", "chosen": cell, "rejected": "No."}, pairs=True)[0] == answer + END
     cut_short = model.outcome({"prompt": "Hi.", "chosen": cell[:-30], "rejected": "No."}, pairs=True)
     assert cut_short.problem.reason == "invalid JSON"
+
+
+def test_a_member_that_is_an_object_keeps_its_tools_and_its_system_prompt(model):
+    beside = {"system": "Be brief.", "tools": TOOLS}
+    row = {name: {"messages": turns[1:], **beside, "score": 1} for name, turns in WHOLE.items()}
+    assert model.examples(row, pairs=True) == model.examples({**WHOLE, "tools": TOOLS}, pairs=True)
+    assert model.outcome(row, pairs=True).unused_keys == {"score"}
+    for change in ({"tools": []}, {"enable_thinking": True}):
+        assert model.outcome(row | {"rejected": row["rejected"] | change}, pairs=True).notes == {Note.PROMPTS_DIFFER}
+
+
+def test_an_answer_in_json_stays_whole_though_it_has_a_key_called_messages(model):
+    answers = {"chosen": '{"messages": ["Hi."], "unread": 1}', "rejected": '{"messages": 1} is all.'}
+    assert model.targets({"prompt": "My inbox?", **answers}, pairs=True) == [text + END for text in answers.values()]
 
 
 def test_a_dialogue_that_was_asked_for_stays_an_answer_and_an_empty_answer_is_one(model):
