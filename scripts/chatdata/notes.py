@@ -24,6 +24,7 @@ class Note(Enum):
     MEMBER_WITHOUT_TARGET = "dropped: a member has no answer to learn from"
     MEMBER_REWRITTEN = "dropped: the template rewrites an earlier answer of a member (see --earlier-answers)"
     PROMPT_LEFT_OUT = "with a prompt that differs from the question of the whole chat beside it, and is left out"
+    UNREAD_TRANSCRIPT = "with a question or an answer that starts with `Human:`, kept as text and not read as turns"
     CONTEXT_ADDED = "with a context column beside the turns, added to the first question"
     UNPACKED = "with several packed examples, which were taken apart"
     ANSWERS_APART = "made into several examples, since the template rewrites earlier answers (see --earlier-answers)"

@@ -12,7 +12,7 @@ from chatdata.values import fields_of, unpacked
 
 Pair = tuple[Chat, Chat] | tuple[Ids, Ids]
 
-SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
+SPEAKER = re.compile(r"(?:^\s*|\n\r?\n)(Human|Assistant):")
 IDS_IN_A_CELL = re.compile(r"""\{\s*["']input_ids["']""")
 WHOLE_CHATS = {"messages", "conversations", "conversation"}
 
@@ -39,11 +39,8 @@ def with_transcripts_read(fields: Fields, sides: list[str]) -> Fields:
     asked = transcript_turns(fields.get(question or ""))
     members = {side: transcript_turns(fields[side]) for side in sides}
     # Beside an ordinary question, they may be dialogues that the model was asked to write.
-    repeat_it = (
-        not question
-        or asked
-        or all(turns[:1] == [{"role": "Human", "content": fields[question]}] for turns in members.values())
-    )
+    words = str(fields[question]).strip() if question else ""
+    repeat_it = not words or asked or all({"role": "Human", "content": words} in turns for turns in members.values())
     awaits_answer = asked[-1:] == [{"role": "Assistant", "content": ""}]
     prompt = {question: asked[:-1] if awaits_answer else asked} if question and asked else {}
     if all(members.values()) and repeat_it:
@@ -112,4 +109,6 @@ def parse_pair(value: Any, columns: Columns, findings: Findings) -> tuple[Pair |
         raise BadRow(
             "not a pair", "the row has input_ids of its own. In a pair, `chosen` and `rejected` each hold theirs"
         )
+    if any(str(item).lstrip().startswith("Human:") for name, item in fields.items() if used[name]):
+        findings.notes.add(Note.UNREAD_TRANSCRIPT)
     return (better, worse), used

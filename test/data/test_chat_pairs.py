@@ -31,6 +31,10 @@ FORMS = {
     | {name: f" {text}" for name, text in TEXTS.items()},
     "three transcripts": {"system": "Be brief.", "prompt": TRANSCRIPT}
     | {name: f"{TRANSCRIPT} {text}" for name, text in TEXTS.items()},
+    "transcripts and their last question": {"system": "Be brief.", "prompt": "Which colour? "}
+    | {name: f"{TRANSCRIPT} {text}" for name, text in TEXTS.items()},
+    "transcripts from Windows, and a blank prompt": {"system": "Be brief.", "prompt": ""}
+    | {name: f"{TRANSCRIPT} {text}".replace("\n", "\r\n") for name, text in TEXTS.items()},
     "OpenAI": {"input": {"messages": PROMPT}, "preferred_output": [BETTER], "non_preferred_output": [WORSE]},
     "OpenAI in cells": {"input": json.dumps({"messages": PROMPT}), "preferred_output": json.dumps([BETTER])}
     | {"non_preferred_output": json.dumps([WORSE])},
@@ -135,6 +139,11 @@ def test_a_member_that_is_an_object_keeps_its_tools_and_its_system_prompt(model)
 def test_an_answer_in_json_stays_whole_though_it_has_a_key_called_messages(model):
     answers = {"chosen": '{"messages": ["Hi."], "unread": 1}', "rejected": '{"messages": 1} is all.'}
     assert model.targets({"prompt": "My inbox?", **answers}, pairs=True) == [text + END for text in answers.values()]
+
+
+@pytest.mark.parametrize("prompt", [f"{TRANSCRIPT} It is", TRANSCRIPT.replace("\n\n", "\n")], ids=["cut", "dense"])
+def test_a_transcript_that_is_not_read_as_one_is_counted(model, prompt):
+    assert model.outcome({"prompt": prompt, **TEXTS}, pairs=True).notes == {Note.UNREAD_TRANSCRIPT}
 
 
 def test_a_dialogue_that_was_asked_for_stays_an_answer_and_an_empty_answer_is_one(model):
