@@ -192,6 +192,10 @@ def tokenize(arguments: list[str]) -> None:
         raise InputError("--overflow cut: a pair that is too long is left out whole, since a cut could make it equal")
     if flags.pairs and flags.loss == "all":
         raise InputError("--loss all: in a pair, only what follows the prompt gets loss. Leave the flag out.")
+    if flags.pairs and flags.rendered_text:
+        raise InputError(
+            "--rendered-text: pairs are always rendered by the template. Give them as turns or plain texts."
+        )
     options = Options(
         pairs=flags.pairs,
         max_tokens=flags.max_tokens,

@@ -24,7 +24,7 @@ Fields = dict[str, Any]
 
 QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "input")
 ANSWERS = ("output", "completion", "response", "solution", "answer")
-CHOSEN = ("chosen", "chosen_response", "preferred_output")
+CHOSEN = ("chosen", "chosen_response", "chosen_messages", "preferred_output")
 REJECTED = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
 SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 CONTEXTS = ("context", "contexts", "passage")

@@ -5,8 +5,9 @@ from typing import Any
 
 from chatdata.conversation import Chat, Ids, Text
 from chatdata.errors import BadRow, brief
-from chatdata.forms import CHOSEN, QUESTIONS, REJECTED, Columns, Fields, chat_object, parse_row
+from chatdata.forms import CHOSEN, QUESTIONS, REJECTED, Columns, Fields, chat_object, listed_turns, parse_row
 from chatdata.id_rows import read_ids
+from chatdata.messages import parse_turn
 from chatdata.notes import Findings, Note
 from chatdata.values import fields_of, unpacked
 
@@ -72,6 +73,28 @@ def find_sides(fields: Fields) -> tuple[str | None, str]:
     return chosen, rejected
 
 
+def is_whole_chat(member: Any, what: str) -> bool:
+    turns = listed_turns(member, what) or []
+    return len(turns) > 1 and parse_turn(turns[0], what, Findings())[0]["role"] in ("system", "user")
+
+
+def check_members(fields: Fields, sides: list[str]) -> None:
+    """What forms.py would teach as JSON, or refuse in the words of a single chat."""
+    lists = [side for side in sides if isinstance(fields[side], list) and not listed_turns(fields[side], side)]
+    if len(lists) == 1:  # two may be answers in JSON
+        detail = f"`{lists[0]}` is a list that holds no turns, {brief(fields[lists[0]])}, and the other member is not"
+        raise BadRow("not a pair", f"{detail}. Give one answer, as a text or as turns")
+    if fields.keys() & {*QUESTIONS, *WHOLE_CHATS, "contents", "chat_messages"}:
+        return
+    for side in sides:
+        if len(listed_turns(fields[side], side) or []) < 2:
+            raise BadRow(
+                "pair without a question",
+                f"no column holds the question, and `{side}` is not a whole chat: {brief(fields[side])}. "
+                "Put the question into a column of its own, called prompt or named with --column prompt=NAME",
+            )
+
+
 def parse_pair(value: Any, columns: Columns, findings: Findings) -> tuple[Pair | None, dict[str, bool]]:
     """As parse_row()."""
     if not isinstance(value, dict):
@@ -87,8 +110,10 @@ def parse_pair(value: Any, columns: Columns, findings: Findings) -> tuple[Pair |
         first, second = (read_member_ids(fields[side], side, findings) for side in sides)
         return (first, second), {name: name in sides for name in fields}
 
-    # Nothing says whose such a column is.
-    unused = dict.fromkeys(fields.keys() & {"reasoning", "reasoning_content"}, False)
+    check_members(fields, sides)
+    unused = fields.keys() & {"reasoning", "reasoning_content"}  # nothing says whose such a column is
+    if chosen and all(is_whole_chat(fields[side], side) for side in sides):
+        unused |= {name for name in fields.keys() & WHOLE_CHATS if not listed_turns(fields[name], name)}
     shared = {name: item for name, item in fields.items() if name not in (*sides, *unused)} | {"rejected": "-"}
     named = Columns({name: name for name in columns.renamed.values()})  # they have their new names already
 

@@ -39,6 +39,7 @@ FORMS = {
     "OpenAI in cells": {"input": json.dumps({"messages": PROMPT}), "preferred_output": json.dumps([BETTER])}
     | {"non_preferred_output": json.dumps([WORSE])},
     "ms-swift": {"messages": WHOLE["chosen"], "rejected_response": "It is a fish."},
+    "LLaMA-Factory's whole chats": {f"{name}_messages": turns for name, turns in WHOLE.items()},
     "objects of messages": {name: {"messages": turns} for name, turns in WHOLE.items()},
     "cells of JSON": {name.title(): json.dumps(value) for name, value in EXPLICIT.items()},
     "cells as numpy prints them": {"prompt": "Which colour?"}
@@ -146,6 +147,12 @@ def test_a_transcript_that_is_not_read_as_one_is_counted(model, prompt):
     assert model.outcome({"prompt": prompt, **TEXTS}, pairs=True).notes == {Note.UNREAD_TRANSCRIPT}
 
 
+def test_whole_chats_need_nothing_of_a_conversation_that_holds_no_turns(model):
+    row = {**WHOLE, "conversation": [{"input": "Hi.", "output": "Hello."}]}
+    assert model.examples(row, pairs=True) == model.examples(WHOLE, pairs=True)
+    assert not model.outcome(row, pairs=True).columns["conversation"]
+
+
 def test_a_dialogue_that_was_asked_for_stays_an_answer_and_an_empty_answer_is_one(model):
     dialogues = {"chosen": "Human: Hi.\n\nAssistant: Hello.", "rejected": "Human: Hi.\n\nAssistant: No."}
     row = {"prompt": "Write a dialogue.", **dialogues}
@@ -183,7 +190,11 @@ def test_pairs_that_cannot_teach_are_left_out_whole_and_counted(model, tokenize,
         ({"messages": WHOLE["chosen"]}, [], "expects the columns chosen and rejected; found 'messages'"),
         ({"prompt": "Why?", "chosen": "So.", "rejected": None}, [], "not a pair"),
         (WHOLE["chosen"], [], "found a chat or a text"),
-        (TEXTS, [], "no column holds the question"),
+        (TEXTS, [], "no column holds the question, and `chosen` is not a whole chat"),
+        ({**WHOLE, "rejected": "No."}, [], "`rejected` is not a whole chat"),
+        ({**EXPLICIT, "rejected": []}, [], "`rejected` is a list that holds no turns"),
+        ({"messages": WHOLE["chosen"], "rejected_response": ["No.", "Never."]}, [], "a list that holds no turns"),
+        (EXPLICIT, ["--rendered-text"], "always rendered by the template"),
         ({"chosen": {"input_ids": [1, 2]}, "rejected": {"ids": [1, 3]}}, [], "`rejected` has none"),
         ({"chosen": {"input_ids": [1, 2]}, "rejected": {"input_ids": [1, 10**6]}}, [], "token id out of range"),
         (EXPLICIT, ["--overflow", "cut"], "left out whole"),
