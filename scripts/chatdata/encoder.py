@@ -78,6 +78,8 @@ class Encoder:
         members = [one for ids in pair if isinstance(ids, Ids) for one in self._encode_ids(ids, notes).examples]
         if fault := fault_of(members, self.options.max_tokens):
             notes.add(fault)
+        elif any(count_targets(member) == len(member) - 1 > 1 for member in members):
+            notes.add(Note.PROMPT_TAUGHT)
         return Encoded([] if fault else members)
 
     def _fit(self, example: Example, notes: set[Note]) -> list[Example]:

@@ -25,6 +25,8 @@ class Note(Enum):
     MEMBER_REWRITTEN = "dropped: the template rewrites an earlier answer of a member (see --earlier-answers)"
     PROMPT_LEFT_OUT = "with a prompt that differs from the question of the whole chat beside it, and is left out"
     UNREAD_TRANSCRIPT = "with a question or an answer that starts with `Human:`, kept as text and not read as turns"
+    EMPTY_QUESTION = "with an empty question"
+    PROMPT_TAUGHT = "with loss on all of a member's ids, its prompt included; labels of -100 take it off"
     CONTEXT_ADDED = "with a context column beside the turns, added to the first question"
     UNPACKED = "with several packed examples, which were taken apart"
     ANSWERS_APART = "made into several examples, since the template rewrites earlier answers (see --earlier-answers)"

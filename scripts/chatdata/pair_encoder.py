@@ -90,4 +90,6 @@ def encode_chats(encoder: ChatEncoder, chats: tuple[Chat, Chat], notes: set[Note
     if is_taught and not start_together(encoded.examples, rendered, turns):
         notes.add(Note.PROMPTS_DIFFER)
         return Encoded()
+    if not any(turn["content"].strip() for turn in chosen.messages[:turns] if turn["role"] == "user"):
+        notes.add(Note.EMPTY_QUESTION)
     return encoded

@@ -153,6 +153,20 @@ def test_whole_chats_need_nothing_of_a_conversation_that_holds_no_turns(model):
     assert not model.outcome(row, pairs=True).columns["conversation"]
 
 
+@pytest.mark.parametrize(
+    ("row", "notes"),
+    [
+        ({"prompt": " ", **TEXTS}, {Note.EMPTY_QUESTION}),
+        ({name: {"input_ids": [1, 2, last]} for last, name in enumerate(TEXTS)}, {Note.PROMPT_TAUGHT}),
+        ({name: {"input_ids": [1, 2, last], "prompt_length": 2} for last, name in enumerate(TEXTS)}, set()),
+    ],
+    ids=["blank", "ids", "masked ids"],
+)
+def test_a_pair_with_no_prompt_is_kept_and_counted(model, row, notes):
+    outcome = model.outcome(row, pairs=True)
+    assert (len(outcome.examples), outcome.notes) == (2, notes)
+
+
 def test_a_dialogue_that_was_asked_for_stays_an_answer_and_an_empty_answer_is_one(model):
     dialogues = {"chosen": "Human: Hi.\n\nAssistant: Hello.", "rejected": "Human: Hi.\n\nAssistant: No."}
     row = {"prompt": "Write a dialogue.", **dialogues}
