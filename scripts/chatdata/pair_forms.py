@@ -80,7 +80,8 @@ def is_whole_chat(member: Any, what: str) -> bool:
 
 def check_members(fields: Fields, sides: list[str]) -> None:
     """What forms.py would teach as JSON, or refuse in the words of a single chat."""
-    lists = [side for side in sides if isinstance(fields[side], list) and not listed_turns(fields[side], side)]
+    others = [side for side in sides if not listed_turns(fields[side], side)]
+    lists = [side for side in others if isinstance(fields[side], list) or (others == [side] and fields[side] == "[]")]
     if len(lists) == 1:  # two may be answers in JSON
         detail = f"`{lists[0]}` is a list that holds no turns, {brief(fields[lists[0]])}, and the other member is not"
         raise BadRow("not a pair", f"{detail}. Give one answer, as a text or as turns")
@@ -134,6 +135,6 @@ def parse_pair(value: Any, columns: Columns, findings: Findings) -> tuple[Pair |
         raise BadRow(
             "not a pair", "the row has input_ids of its own. In a pair, `chosen` and `rejected` each hold theirs"
         )
-    if any(str(item).lstrip().startswith("Human:") for name, item in fields.items() if used[name]):
+    if any(isinstance(item, str) and item.lstrip().startswith("Human:") for name, item in fields.items() if used[name]):
         findings.notes.add(Note.UNREAD_TRANSCRIPT)
     return (better, worse), used

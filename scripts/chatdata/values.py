@@ -17,7 +17,7 @@ TRUTHS = {
     **dict.fromkeys(["false", "0", "0.0", "no"], False),
 }
 # pandas and datasets write a list of objects as numpy prints it, with no commas. Strings are matched to pass them over.
-STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=\})\s+(?=\{)""")
+STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?)|(?<=\})\s+(?=\{)""")
 
 
 @functools.lru_cache(maxsize=4096)
