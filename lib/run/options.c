@@ -424,6 +424,17 @@ const char *options_first_difference(const Options *options, const Json *saved, 
     return different;
 }
 
+bool options_change_objective(const Options *options, const Json *saved) {
+    const char *names[] = {"preference-beta", "preference-margin", "sft-weight"};
+    bool changes = false;
+    for (int i = 0; i < COUNT_OF(names); i++) {
+        char *before = saved_text(saved, names[i]), *now = current_text(options, names[i]);
+        changes = changes || strcmp(before, now) != 0;
+        free(before), free(now);
+    }
+    return changes;
+}
+
 static void resume_flag(Options *options, const char *name, const char *before, const char *now, bool is_fixed) {
     const char *shown = *before && *before != '-' ? before : "the default";
     if (!option_given(options, name)) {

@@ -85,6 +85,9 @@ char *options_as_json(const Options *options);  // to be freed
 // its default follows the rank count.
 const char *options_first_difference(const Options *options, const Json *saved, bool given_only);
 
+// Whether the same weights now have another loss than under `saved`.
+bool options_change_objective(const Options *options, const Json *saved);
+
 // Takes the saved values of such flags where none was given, and refuses those that cannot change. With --resume, all
 // other flags have been taken by options_parse().
 void options_resume_from(Options *options, const Json *saved, bool from_checkpoint);

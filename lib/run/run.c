@@ -83,6 +83,15 @@ static Serving plan_serving(const Options *options, const Json *description) {
     return serving_plan(json_find(description, "renderings"), options->model);
 }
 
+static void forget_losses_of_another_objective(Run *run) {
+    History *history = &run->history;
+    if (history->last.step < 0 || !options_change_objective(run->options, json_get(run->resumed.run, "options")))
+        return;
+    warn("the objective's settings have changed, so the search for the lowest validation loss starts anew.");
+    history_forget_best(history);
+    history->first = history->last = history->best;
+}
+
 Run run_open(Options *options, const ModelFiles *source, const Dataset *train, const Dataset *validation) {
     Run run = {options, source, .checkpoints = format_text("%s/checkpoints", options->out)};
     inputs_add_model(&run.model_inputs, source);
@@ -111,6 +120,7 @@ Run run_open(Options *options, const ModelFiles *source, const Dataset *train, c
     }
     run.history = history_from_json(json_find(run.resumed.run, "history"));
     history_set_data(&run.history, train, validation);
+    forget_losses_of_another_objective(&run);
     if (!run.resumed.folder) run.history.began_from_adapter = options->lora_from != NULL;
     char *flags = options_as_json(options), *renderings = serving_renderings(train);
     run.description = format_text(

@@ -110,6 +110,15 @@ def test_a_resume_refuses_another_reference_and_needs_none_that_it_has_stored(cp
     assert_one_message(cpu.run("--resume", data=data, out=tmp_path / "lost"), 2, "--reference: .* is not a folder")
 
 
+def test_losses_under_other_settings_of_the_objective_are_not_compared(cpu, data):
+    """With --sft-weight every loss is above all earlier ones, though the model goes on improving."""
+    first = cpu.train("--steps", 1, "--batch", 3, "--lr", 1e-5, "--keep-best", "--patience", 1, data=data)
+    same = cpu.train("--resume", "--steps", 2, data=data, out=first.out)
+    assert "starts anew" not in same.stderr
+    other = cpu.train("--resume", "--steps", 4, "--sft-weight", 1, data=data, out=first.out)
+    assert "starts anew" in other.stderr and "the best weights are those after step 4" in other.stdout
+
+
 def test_lost_values_of_a_run_from_an_adapter_need_that_adapter(cpu, data, tmp_path):
     adapter = cpu.train("--lora-rank", 2, "--steps", 1, "--lr", 0.01).out / "adapter"
     first = cpu.train(*TRAINING, "--lora-from", adapter, data=data)
