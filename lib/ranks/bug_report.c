@@ -12,6 +12,8 @@ void bug_report_begin(void) {
     if (!report) fail_run("out of host memory");
 }
 
+bool bug_report_is_kept(void) { return report != NULL; }
+
 void bug_report_add(const char *format, ...) {
     if (!report) return;
     char raw[4096], line[sizeof raw];

@@ -13,6 +13,7 @@
 
 #define LINK_VARIABLE "TRAIN_QWEN_LINK_SECONDS"
 #define SECONDS_TO_WARNING 50
+#define SECONDS_FOR_RANK_0 5
 #define TICK_SECONDS 0.1
 #define PATIENCE_AFTER_SIGTERM 5.0  // seconds, at least
 
@@ -55,8 +56,11 @@ static void drop_finished(void) {
 
 // MPI belongs to the main thread; the launcher or their own watchdogs end the other ranks.
 static NO_RETURN void end_run(const char *message) {
-    bug_report_print("failed: ", message);
     fprintf(stderr, "rank %d: %s\n", own_rank, message);
+    // A hang strikes all ranks at once, and one report will do. When rank 0 ends, the launcher ends those that wait.
+    // NOLINTNEXTLINE(clang-analyzer-unix.BlockInCriticalSection): the lock keeps the main thread from going on
+    if (own_rank != 0 && bug_report_is_kept()) sleep(SECONDS_FOR_RANK_0);
+    bug_report_print("failed: ", message);
     _exit(EXIT_RUN_FAILED);
 }
 

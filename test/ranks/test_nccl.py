@@ -168,3 +168,10 @@ def test_a_self_check_that_fails_still_ends_with_the_block(gpus):
     for fact in ("Open MPI", "rank 1: ", "0000:00:00.0", "set: NCCL_DEBUG=WARN", "collectives: NCCL 2.28.9"):
         assert fact in block
     assert re.match("self-check failed: .*wrong bytes", block.splitlines()[-1])
+
+
+def test_a_self_check_that_hangs_ends_with_one_block(gpus):
+    env = {"MOCK": "window_hangs", "TRAIN_QWEN_LINK_SECONDS": "3"}
+    failed = execute(under_mpirun([gpus.program, "--self-check"], 3), env=env)
+    assert failed.status == 1 and failed.stdout.count("paste from here") == 1, str(failed)
+    assert re.search("self-check failed: .*has not ended.*NCCL 2.28.9", failed.stdout), str(failed)
