@@ -22,4 +22,4 @@ set -euo pipefail
 
 # This node builds, fetches and tokenizes, and srun starts the ranks. Each picks its own among the GPUs that it sees.
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1} # some releases of srun do not inherit it
-exec "${FINETUNE:-scripts/finetune.sh}" "$@" --resume --launcher "srun --mpi=pmix --kill-on-bad-exit"
+exec "${FINETUNE:-scripts/finetune.sh}" --launcher "srun --mpi=pmix --kill-on-bad-exit" "$@" --resume

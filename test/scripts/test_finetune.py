@@ -132,6 +132,7 @@ def test_the_slurm_example_launches_through_srun_and_resumes(finetune, cpu, tmp_
     finetune(*words, start=[spooled]).succeeded()
     records = map(json.loads, (tmp_path / AWKWARD / "metrics.jsonl").read_text().splitlines())
     assert [record.get("step", "resumed") for record in records if "finished" not in record] == [1, "resumed", 2]
+    assert "== env " in finetune(*words, "--launcher", "env", start=[spooled]).succeeded().stdout
 
 
 def test_small_data_gets_many_steps_and_a_resumed_run_keeps_its_own(finetune, cpu, tmp_path):
