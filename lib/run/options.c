@@ -412,13 +412,23 @@ static bool is_replaced(const Options *options, const char *name) {
     return strcmp(name, "steps") == 0 && option_given(options, "epochs") && !option_given(options, name);
 }
 
+// A folder may be spelled in several ways.
+static bool is_same_value(const char *name, const char *before, const char *now) {
+    if (strcmp(before, now) == 0) return true;
+    if (strcmp(name, "reference") != 0 || !is_directory(before) || !is_directory(now)) return false;
+    char *one = real_path(before), *other = real_path(now);
+    const bool is_same = one && other && strcmp(one, other) == 0;
+    free(one), free(other);
+    return is_same;
+}
+
 const char *options_first_difference(const Options *options, const Json *saved, bool given_only) {
     const char *different = NULL;
     for (int i = 0; i < COUNT_OF(learning_flags) && !different; i++) {
         if (given_only && !option_given(options, learning_flags[i]) && !is_replaced(options, learning_flags[i]))
             continue;
         char *before = saved_text(saved, learning_flags[i]), *now = current_text(options, learning_flags[i]);
-        if (strcmp(before, now) != 0) different = learning_flags[i];
+        if (!is_same_value(learning_flags[i], before, now)) different = learning_flags[i];
         free(before), free(now);
     }
     return different;
@@ -444,6 +454,9 @@ static void resume_flag(Options *options, const char *name, const char *before, 
             "--%s: the checkpoint was made with %s, found %s. This cannot change within a run: leave the flag "
             "out, or start a new run in another --out.",
             name, shown, now);
+    } else if (strcmp(name, "reference") == 0 && !is_directory(now)) {  // the stored values would pass for its own
+        fail_input("--reference: %s is not a folder, and the checkpoint was made with %s. Leave the flag out.", now,
+                   shown);
     } else {
         warn("--%s is %s now; the checkpoint was made with %s.", name, now, shown);
     }
@@ -467,7 +480,8 @@ void options_resume_from(Options *options, const Json *saved, bool from_checkpoi
         const char *name = learning_flags[i];
         char *before = saved_text(saved, name), *now = current_text(options, name);
         bool is_dropped = drops_steps && strcmp(name, "steps") == 0;
-        if (strcmp(before, now) != 0 && !is_dropped) resume_flag(options, name, before, now, i < N_FIXED_FLAGS);
+        if (!is_same_value(name, before, now) && !is_dropped)
+            resume_flag(options, name, before, now, i < N_FIXED_FLAGS);
         free(before), free(now);
     }
 }

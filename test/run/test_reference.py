@@ -83,6 +83,14 @@ def test_a_stopped_reference_pass_goes_on(cpu, data, whole, tmp_path):
     assert_same_run(resumed, whole)
 
 
+def test_a_reference_that_is_spelled_otherwise_is_the_same(cpu, data, tmp_path):
+    cpu.train("--steps", 2, "--reference", cpu.model, "--time-limit", 1e-9, data=data, out=tmp_path)
+    again = ("--resume", "--reference", f"{cpu.model}/")
+    resumed = cpu.train(*again, data=data, out=tmp_path)
+    assert f"{EVALUATED} on 2 packs" in resumed.stdout and "--reference" not in resumed.stderr
+    assert "finished already" in cpu.train(*again[:2], cpu.model, data=data, out=tmp_path).stdout
+
+
 def test_a_short_run_evaluates_only_its_packs_and_a_longer_resume_the_rest(cpu, data, whole):
     short = cpu.train("--steps", 1, "--lr", 1e-3, "--save-every", 1, data=data)
     assert f"{EVALUATED} on 2 packs" in short.stdout
@@ -103,6 +111,7 @@ def test_a_resume_refuses_another_reference_and_needs_none_that_it_has_stored(cp
     out = after_step_2(first, tmp_path / "out")
     refused = cpu.run("--resume", "--reference", cpu.model, data=data, out=out)
     assert refused.status == 2 and "is not the reference that" in refused.stderr
+    assert_one_message(cpu.run("--resume", "--reference", tmp_path / "typo", data=data, out=out), 2, "not a folder")
     assert_one_message(cpu.run("--resume", "--objective", "ipo", data=data, out=out), 2, "cannot change")
     shutil.rmtree(folder)
     assert_same_run(cpu.train("--resume", data=data, out=out), first)
