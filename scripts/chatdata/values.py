@@ -16,7 +16,6 @@ TRUTHS = {
     **dict.fromkeys(["true", "1", "1.0", "yes"], True),
     **dict.fromkeys(["false", "0", "0.0", "no"], False),
 }
-# pandas and datasets write a list of objects as numpy prints it, with no commas. Strings are matched to pass them over.
 STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?)|(?<=\})\s+(?=\{)""")
 
 
@@ -51,6 +50,11 @@ def take(fields: dict[str, Any], *keys: str, default: Any = None) -> Any:
     return default
 
 
+def with_commas(text: str) -> str:
+    """pandas writes a list of objects as numpy prints it, with nothing but space between them."""
+    return STRING_OR_GAP.sub(lambda match: match[1] or ",", text) if text.startswith("[{'") else text
+
+
 def unpacked(value: Any, what: str) -> Any:
     """A list or object that may be stored in a string: as JSON, or as pandas writes one into a CSV cell."""
     if not isinstance(value, str):
@@ -63,7 +67,7 @@ def unpacked(value: Any, what: str) -> Any:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                value = ast.literal_eval(STRING_OR_GAP.sub(lambda match: match[1] or ",", value.strip()))
+                value = ast.literal_eval(with_commas(value.strip()))
         except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
             raise problem from None
     checked_size(value)
