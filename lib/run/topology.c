@@ -24,7 +24,15 @@ Topology topology_of(int ranks, int shard_ranks, const Options *options) {
                       .links = {topology_node_ranks(options), options->link_gbs * 1e9, network_gbs * 1e9, {0}}};
 }
 
+void topology_warn_of_idle_network(const Topology *topology) {
+    const Links *links = &topology->links;
+    if (links->network_rate == links->link_rate || links->node_ranks < topology_ranks(topology)) return;
+    warn("--network-gbs has no effect, since all %d ranks are on one node. For several, lower --node-ranks.",
+         links->node_ranks);
+}
+
 static void emulate(Topology *topology, bool heavy, const Options *options) {
+    topology_warn_of_idle_network(topology);
     int *sms = topology->links.sms;
     for (Group group = GROUP_SHARD; group < N_GROUPS; group++) {
         sms[group] = option_given(options, "link-sms") ? options->link_sms : links_sms(topology, group, heavy);

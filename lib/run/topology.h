@@ -10,6 +10,8 @@ BEGIN_C_LINKAGE
 int topology_node_ranks(const Options *options);
 Topology topology_of(int ranks, int shard_ranks, const Options *options);
 
+void topology_warn_of_idle_network(const Topology *topology);
+
 // Starts and tests the collectives, or sets their stand-ins up. Returns the memory that they may read and write, or
 // NULL if any will do. `frozen`: the model's own weights have no gradient.
 void *topology_join(Topology *topology, size_t collective_bytes, bool frozen, const Options *options);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "lib/ranks/ranks.h"
+#include "lib/run/topology.h"
 #include "lib/state/links.h"
 
 // What fsdp.c does for one unit. Replicas sum their gradients once a step.
@@ -44,6 +45,7 @@ static Traffic step_traffic(const Weights *weights, const Plan *plan, int packs)
 char *traffic_print(const Weights *weights, const Plan *plan) {
     const Topology *topology = &plan->sizing.topology;
     if (topology_ranks(topology) == 1 || !plan->fits) return format_text("%s", "");
+    topology_warn_of_idle_network(topology);
     const int packs = CEIL_DIV(plan->sizing.batch, topology_ranks(topology));
     const Traffic step = step_traffic(weights, plan, packs);
     say("traffic: a step brings each rank about %.2f GB within its node of %d ranks, and %.2f GB over the network",

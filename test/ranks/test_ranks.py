@@ -109,6 +109,14 @@ def test_the_self_check_passes_with_no_model(cpu, tmp_path, ranks):
     assert block.endswith("self-check passed\n")
 
 
+@pytest.mark.parametrize("mode", ["--plan", "--bench"])
+def test_a_network_rate_for_one_node_gets_a_warning(cpu, mode):
+    """12 ranks are taken for one node, since 8 does not divide them."""
+    flags = (mode, "--steps", 1, "--world", 12, "--network-gbs", 45)
+    assert "--network-gbs has no effect" in cpu.train(*flags).stderr
+    assert "--network-gbs" not in cpu.train(*flags, "--node-ranks", 4).stderr
+
+
 def test_the_readmes_flags_start_the_ranks_in_a_slurm_job_of_one_task(cpu):
     mpirun = re.search(r"`(mpirun --.*?)`", (ROOT / "README.md").read_text())[1].split()
     job = ["SLURM_JOBID=1", "SLURM_NODELIST=localhost", "SLURM_TASKS_PER_NODE=1", "SLURM_JOB_CPUS_PER_NODE=1"]
