@@ -8,8 +8,10 @@
 #include "lib/ranks/ranks.h"
 
 #define FINGERPRINT_VALUES 256
+#define MULTIMODAL_PREFIX "model.language_model."
+#define TEXT_ONLY_PREFIX "model."
 
-static const char *const prefixes[] = {"model.language_model.", "model.", ""};
+static const char *const prefixes[] = {MULTIMODAL_PREFIX, TEXT_ONLY_PREFIX, ""};
 
 const StoredTensor *find_under_any_prefix(const Safetensors *files, const char *outer_prefix, const char *name) {
     const StoredTensor *tensor = NULL;
@@ -19,6 +21,15 @@ const StoredTensor *find_under_any_prefix(const Safetensors *files, const char *
         free(full_name);
     }
     return tensor;
+}
+
+const char *prefix_for_config(const char *folder) {
+    char *path = format_text("%s/config.json", folder);
+    Json *config = json_read_file(path);
+    const char *prefix = json_find(config, "text_config") ? MULTIMODAL_PREFIX : TEXT_ONLY_PREFIX;
+    json_free(config);
+    free(path);
+    return prefix;
 }
 
 static const char *path_of(const Safetensors *files, const StoredTensor *tensor) {
@@ -63,14 +74,8 @@ static void check_tensor(const ModelFiles *model, const ModelTensor *tensor, con
     }
 }
 
-// Appends the tensor, which was found under `name`, to the parameter's parts.
-static void add_part(ModelFiles *model, const Parameter *parameter, ModelTensor *tensor, const char *name) {
+static void add_part(ModelFiles *model, const Parameter *parameter, ModelTensor *tensor) {
     ParameterParts *parts = &model->parts[parameter - model->table->parameters];
-    if (parts->count == 0) {
-        for (int i = 0; i < COUNT_OF(prefixes); i++) {
-            if (strlen(prefixes[i]) + strlen(name) == strlen(tensor->stored->name)) parts->prefix = prefixes[i];
-        }
-    }
     tensor->parameter = parameter, tensor->first = parts->count * tensor->stored->elements;
     parts->tensors[parts->count++] = tensor;
 }
@@ -96,7 +101,7 @@ static bool match_split_experts(ModelFiles *model, const Parameter *parameter) {
             ModelTensor *tensor = find_tensor(model, name);
             if (!tensor) fail_missing(model, i == 0 ? format_text("%s or %s", parameter->name, name) : name);
             check_tensor(model, tensor, shape, COUNT_OF(shape));
-            add_part(model, parameter, tensor, name);
+            add_part(model, parameter, tensor);
             free(name);
         }
         return true;
@@ -114,7 +119,7 @@ static void match_parameter(ModelFiles *model, const Parameter *parameter) {
     if (copy) check_tensor(model, copy, parameter->shape, parameter->n_dims);
     if (copy) copy->parameter = parameter;
     model->parts[parameter - model->table->parameters].tensors = allocate(1, sizeof(ModelTensor *));
-    add_part(model, parameter, tensor ? tensor : copy, tensor ? parameter->name : parameter->alias);
+    add_part(model, parameter, tensor ? tensor : copy);
 }
 
 // transformers would use a bias that we train without, and more layers would be exported as if they were trained.
@@ -132,6 +137,13 @@ static void refuse_tensors_left_over(const ModelFiles *model) {
     }
 }
 
+// The tensors' names alone do not say: transformers saves the text part of a Qwen3.5 under its old names, and renames
+// them when it loads them. Only if both they and the config are multimodal does the multimodal class load the folder.
+static const char *find_module_prefix(const ModelFiles *model) {
+    const bool is_stored_multimodal = safetensors_find(&model->files, MULTIMODAL_PREFIX "norm.weight") != NULL;
+    return is_stored_multimodal ? prefix_for_config(model->folder) : TEXT_ONLY_PREFIX;
+}
+
 ModelFiles model_files_open(const char *folder, const ParameterTable *table) {
     ModelFiles model = {.folder = folder, .table = table, .files = safetensors_open(folder)};
     model.tensors = allocate(model.files.n_tensors, sizeof *model.tensors);
@@ -139,6 +151,7 @@ ModelFiles model_files_open(const char *folder, const ParameterTable *table) {
     pair_with_scales(&model);
     for (int p = 0; p < table->n_parameters; p++) match_parameter(&model, &table->parameters[p]);
     refuse_tensors_left_over(&model);
+    model.module_prefix = find_module_prefix(&model);
     return model;
 }
 

@@ -20,15 +20,15 @@ typedef struct {
 typedef struct {
     const ModelTensor **tensors;
     int count;
-    const char *prefix;  // in front of the parameter's name
 } ParameterParts;
 
 typedef struct {
     const char *folder;
     const ParameterTable *table;
     Safetensors files;
-    ModelTensor *tensors;   // (files.n_tensors)
-    ParameterParts *parts;  // (parameters)
+    ModelTensor *tensors;       // (files.n_tensors)
+    ParameterParts *parts;      // (parameters)
+    const char *module_prefix;  // in front of the layers' names, once transformers has loaded the folder
 } ModelFiles;
 
 // Reads headers only. Every parameter must be there, with its shape, in BF16, F16, F32 or FP8 with block scales.
@@ -42,6 +42,9 @@ void model_tensor_read(void *out, const ModelFiles *model, const ModelTensor *te
 
 // Tells one model from another, wherever it lies: from config.json and a few values of each tensor. All ranks call it.
 uint32_t model_files_fingerprint(const ModelFiles *model);
+
+// What transformers puts in front of the layers' names, in the class that the folder's config.json is for.
+const char *prefix_for_config(const char *folder);
 
 // For any file of weights. Checkpoints put one of a few prefixes between `outer_prefix` and a parameter's name.
 const StoredTensor *find_under_any_prefix(const Safetensors *files, const char *outer_prefix, const char *name);

@@ -127,8 +127,7 @@ void peft_read_for_rows(float *a, float *b, const PeftFiles *peft, const Paramet
 char **peft_tensor_names(const Adapters *adapters, const ModelFiles *source) {
     char **names = allocate(adapters->table.n_parameters, sizeof *names);
     for (int f = 0; f < adapters->table.n_parameters; f++) {
-        const char *prefix = source->parts[adapters->module[f]].prefix;
-        names[f] = format_text(PEFT_PREFIX "%s%s", prefix, adapters->table.parameters[f].name);
+        names[f] = format_text(PEFT_PREFIX "%s%s", source->module_prefix, adapters->table.parameters[f].name);
     }
     return names;
 }

@@ -26,8 +26,8 @@ void peft_close(PeftFiles *peft);
 // The factors of whole rows of `matrix`, all of one expert: a (rank, in) and b (rows, rank). Any thread may call it.
 void peft_read_for_rows(float *a, float *b, const PeftFiles *peft, const Parameter *matrix, Range elements);
 
-// Each adapter tensor's name in such a file. It spells the module as `source` does: under another prefix PEFT would
-// load nothing, and say nothing. To be freed with its strings.
+// Each adapter tensor's name in such a file. It spells the module as transformers does for `source`: under another
+// prefix PEFT would load nothing. To be freed with its strings.
 char **peft_tensor_names(const Adapters *adapters, const ModelFiles *source);
 
 void peft_write_config(const char *folder, const Adapters *adapters, const ModelFiles *source);

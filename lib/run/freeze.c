@@ -36,17 +36,13 @@ static void read_names(void *context) {
 
 // --plan and --bench need no weights. The names are then those that transformers would save for this config.
 static void derive_names(Names *names) {
-    char *path = format_text("%s/config.json", names->folder);
-    Json *config = json_read_file(path);
-    const char *prefix = json_find(config, "text_config") ? "model.language_model." : "model.";
+    const char *prefix = prefix_for_config(names->folder);
     names->names = allocate(names->table->n_parameters, sizeof(Name));
     for (int p = 0; p < names->table->n_parameters; p++) {
         const char *name = names->table->parameters[p].name;
         char *text = format_text("%s%s", strcmp(name, "lm_head.weight") == 0 ? "" : prefix, name);
         names->names[names->count++] = (Name){.text = text, .parameter = p};
     }
-    json_free(config);
-    free(path);
 }
 
 static void match(bool *frozen, const Names *names, const char *pattern) {

@@ -1,4 +1,4 @@
-"""Checkpoints that store a parameter otherwise than the table has it: experts one by one, and FP8 with block scales."""
+"""Checkpoints that store a parameter otherwise than the table has it: split experts, FP8, and other names."""
 
 import json
 import re
@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 import reference
 import torch
-from helpers import SMALL, edit_json, read_tensors
+import transformers
+from helpers import ROWS, SMALL, edit_json, read_tensors
 from kill_and_resume import contents
 from make_tiny_model import PRESETS
 from safetensors.torch import load_file, save_file
@@ -163,3 +164,25 @@ def test_an_expert_too_few_or_too_many_is_named(cpu, model_copy):
     cpu.refuses(["no place for", r"experts\.3\.up_proj"], model=model)
     rewrite(model, lambda tensors: tensors.pop(last, None))
     cpu.refuses([r"experts\.2\.up_proj", "have none"], model=model)
+
+
+@pytest.mark.parametrize(
+    ("spec", "loader", "prefix"),
+    [
+        (MIXTURE, "AutoModelForCausalLM", "model.language_model."),
+        (replace(PRESETS["qwen2"], layers=1, tied=True), "AutoModel", ""),
+    ],
+    ids=["the text part of a Qwen3.5", "without its head"],
+)
+def test_peft_loads_the_adapter_of_a_model_whose_tensors_transformers_renames(
+    cpu, tiny_model, tmp_path, spec, loader, prefix
+):
+    from peft import PeftModel
+
+    getattr(transformers, loader).from_pretrained(tiny_model(spec)).save_pretrained(tmp_path)
+    assert prefix + "norm.weight" in read_tensors(tmp_path)
+    run = cpu.train(*TRAINING, "--lora-rank", 2, "--no-merge", model=tmp_path, rows=ROWS[:1], val=ROWS[:1])
+    before, after = run.series("val_loss")
+    assert after < before - 0.05
+    adapted = PeftModel.from_pretrained(reference.load_model(tmp_path), run.out / "adapter")
+    assert reference.mean_loss(adapted, ROWS[:1]) == pytest.approx(after, abs=1e-5)
