@@ -118,7 +118,9 @@ static void match_parameter(ModelFiles *model, const Parameter *parameter) {
     if (tensor) check_tensor(model, tensor, parameter->shape, parameter->n_dims);
     if (copy) check_tensor(model, copy, parameter->shape, parameter->n_dims);
     if (copy) copy->parameter = parameter;
-    model->parts[parameter - model->table->parameters].tensors = allocate(1, sizeof(ModelTensor *));
+    ParameterParts *parts = &model->parts[parameter - model->table->parameters];
+    parts->tensors = allocate(1, sizeof(ModelTensor *));
+    parts->copy = tensor ? copy : NULL;
     add_part(model, parameter, tensor ? tensor : copy);
 }
 
@@ -184,6 +186,24 @@ void model_tensor_read(void *out, const ModelFiles *model, const ModelTensor *te
     }
 }
 
+static float *read_as_floats(const ModelFiles *model, const ModelTensor *tensor, Range range) {
+    float *values = allocate(range.count, sizeof *values);
+    model_tensor_read(values, model, tensor, range);
+    floats_from_dtype(values, values, range.count, tensor->dtype);
+    return values;
+}
+
+// transformers does not tie two tensors that differ. We would train without the head, and export the embedding over it.
+static void require_equal_copy(const ModelFiles *model, const ParameterParts *parts, Range range) {
+    float *values = read_as_floats(model, parts->tensors[0], range), *copy = read_as_floats(model, parts->copy, range);
+    size_t equal = 0;
+    while (equal < range.count && values[equal] == copy[equal]) equal++;
+    free(values), free(copy);
+    if (equal == range.count) return;
+    fail_input("%s: config.json ties %s to %s, and their values differ. Set its tie_word_embeddings to false.",
+               model->folder, parts->copy->stored->name, parts->tensors[0]->stored->name);
+}
+
 // A range of a parameter, part after part. Returns false at a part that is not in `dtype`, unless that is F32.
 static bool read_parts(void *out, Dtype dtype, const ModelFiles *model, const Parameter *parameter, Range range) {
     const ParameterParts *parts = &model->parts[parameter - model->table->parameters];
@@ -198,6 +218,7 @@ static bool read_parts(void *out, Dtype dtype, const ModelFiles *model, const Pa
         if (tensor->dtype != dtype) floats_from_dtype(values, values, count, tensor->dtype);
         done += count;
     }
+    if (parts->copy) require_equal_copy(model, parts, range);
     return true;
 }
 

@@ -20,6 +20,7 @@ typedef struct {
 typedef struct {
     const ModelTensor **tensors;
     int count;
+    const ModelTensor *copy;  // a tied head that is stored too, or NULL. Loading checks that it is equal
 } ParameterParts;
 
 typedef struct {

@@ -186,3 +186,11 @@ def test_peft_loads_the_adapter_of_a_model_whose_tensors_transformers_renames(
     assert after < before - 0.05
     adapted = PeftModel.from_pretrained(reference.load_model(tmp_path), run.out / "adapter")
     assert reference.mean_loss(adapted, ROWS[:1]) == pytest.approx(after, abs=1e-5)
+
+
+@pytest.mark.parametrize(("precision", "ranks"), [("fp32", None), ("bf16", 3)])
+def test_a_tied_head_that_differs_from_the_embedding_is_refused(cpu_build, model_copy, precision, ranks):
+    """In its last row alone, as after training a new token."""
+    model = model_copy(DENSE, tied=True, store_tied_head=True)
+    rewrite(model, lambda tensors: "lm_head.weight" in tensors and tensors["lm_head.weight"][-1].neg_())
+    cpu_build(precision).refuses([r"lm_head\.weight", "differ", "tie_word_embeddings"], model=model, ranks=ranks)
