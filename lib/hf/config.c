@@ -125,8 +125,8 @@ static void read_attention(Config *config, const Json *text, const Family *famil
     }
 }
 
-static void read_rope(Config *config, const Json *text, const Family *family) {
-    config->rope = rope_read(text, family->is_hybrid ? 0.25 : 1);
+static void read_rope(Config *config, const Json *root, const Json *text, const Family *family) {
+    config->rope = rope_read(root, text, family->is_hybrid ? 0.25 : 1);
     const double share = config->rope.share;
     AttentionShape *shape = &config->attention;
     shape->rotary_size = (int)(shape->head_size * MIN(share, 1));
@@ -190,7 +190,7 @@ Config config_from_json(const Json *root) {
     config.norm_eps = (float)json_positive_or(text, "rms_norm_eps", 1e-6);
     read_layer_types(&config, text, family);
     read_attention(&config, text, family);
-    read_rope(&config, text, family);
+    read_rope(&config, root, text, family);
     if (memchr(config.is_attention, false, config.n_layers)) read_delta(&config, text);
     read_experts(&config, text, family);
     if (memchr(config.has_experts, false, config.n_layers))

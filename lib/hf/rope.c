@@ -47,6 +47,9 @@ static Rope with_settings(Rope rope, const Json *settings, const Json *text) {
     rope.kind = read_kind(settings);
     rope.theta = json_positive_or(settings, "rope_theta", rope.theta);
     rope.share = json_positive_or(settings, "partial_rotary_factor", rope.share);
+    if (rope.kind == ROPE_DEFAULT && json_double_or(settings, "factor", 1) != 1) {
+        json_fail(settings, "its factor would do nothing. Set its rope_type to linear, llama3 or yarn.");
+    }
     if (rope.kind != ROPE_DEFAULT) rope.factor = read_required(settings, "factor");
     if (rope.factor < 1) json_fail(json_get(settings, "factor"), "expected 1 or more, found %g.", rope.factor);
     if (rope.kind == ROPE_DEFAULT || rope.kind == ROPE_LINEAR) return rope;
@@ -65,8 +68,18 @@ static Rope with_settings(Rope rope, const Json *settings, const Json *text) {
     return rope;
 }
 
+static void refuse_scaling_outside(const Json *root) {
+    const char *keys[] = {"rope_parameters", "rope_scaling"};
+    for (int i = 0; i < COUNT_OF(keys); i++) {
+        const Json *settings = json_find(root, keys[i]);
+        if (!settings || read_kind(settings) == ROPE_DEFAULT) continue;
+        json_fail(settings, "here it would do nothing. Move its keys to the rope_parameters of text_config.");
+    }
+}
+
 // transformers 5 keeps all in rope_parameters. Before that, theta stood at the top, and scaling in rope_scaling.
-Rope rope_read(const Json *text, double default_share) {
+Rope rope_read(const Json *root, const Json *text, double default_share) {
+    if (root != text) refuse_scaling_outside(root);
     const Rope top = {ROPE_DEFAULT, json_positive_or(text, "rope_theta", 10000),
                       json_positive_or(text, "partial_rotary_factor", default_share), .factor = 1, .amplitude = 1};
     const Json *newer = json_find(text, "rope_parameters"), *older = json_find(text, "rope_scaling");
@@ -75,7 +88,6 @@ Rope rope_read(const Json *text, double default_share) {
 
     // Given both, transformers drops rope_parameters whole, its theta too. Nobody means that.
     const Rope of_older = with_settings(top, older, text);
-    if (of_newer.kind == ROPE_DEFAULT && of_older.kind == ROPE_DEFAULT) return with_settings(of_newer, older, text);
     if (newer &&
         (of_newer.theta != of_older.theta || of_newer.share != of_older.share ||
          (of_newer.kind != ROPE_DEFAULT && (of_newer.kind != of_older.kind || of_newer.factor != of_older.factor)))) {

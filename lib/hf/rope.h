@@ -19,8 +19,8 @@ typedef struct {
     double amplitude;               // of the cosines and sines
 } Rope;
 
-// From a model's config, or its text_config.
-Rope rope_read(const Json *text, double default_share);
+// `text` is the text_config of the config `root`, or else `root` itself.
+Rope rope_read(const Json *root, const Json *text, double default_share);
 
 // The `rope` of qk_norm_rope_forward(), to be freed.
 float *rope_table(const Rope *rope, int rotary_size, int positions);
