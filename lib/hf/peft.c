@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <strings.h>
 #include <sys/mman.h>
 
 #include "lib/base/error.h"
@@ -27,6 +28,18 @@ static void refuse_variants(const Json *config) {
         if (value && (value->type == JSON_BOOL ? json_bool(value) : value->count > 0)) {
             json_fail(value, "train_qwen trains plain LoRA, without this option.");
         }
+    }
+}
+
+// These ways to start an adapter change the base's weights too, which the adapter's files do not hold.
+static void refuse_changed_base(const Json *start) {
+    const char *methods[] = {"pissa", "olora", "corda", "astra", "loftq", "lora_ga"};
+    for (int i = 0; start && start->type == JSON_STRING && i < COUNT_OF(methods); i++) {
+        if (strncasecmp(start->text, methods[i], strlen(methods[i])) != 0) continue;
+        json_fail(start,
+                  "an adapter that began with %s fits only the changed weights that PEFT makes for it. Merge it there, "
+                  "and train the result.",
+                  start->text);
     }
 }
 
@@ -70,6 +83,7 @@ PeftFiles peft_open(const char *folder, const ParameterTable *base) {
     char *path = format_text("%s/" ADAPTER_FILE, folder);
     Json *config = json_read_file(config_path);
     refuse_variants(json_object(config));
+    refuse_changed_base(json_find(config, "init_lora_weights"));
     int rank = (int)json_int(json_get(config, "r"), 1, MAX_LORA_RANK);
     double alpha = json_double(json_get(config, "lora_alpha"));
     PeftFiles peft = {safetensors_open_file(path), {.rank = rank, .alpha = alpha}, NULL};
