@@ -87,17 +87,26 @@ static const struct {
     int count;
 } expert_matrices[] = {{"experts.gate_up_proj", {"gate_proj", "up_proj"}, 2}, {"experts.down_proj", {"down_proj"}, 1}};
 
+char *split_expert_name(const Parameter *parameter, int part) {
+    for (int m = 0; m < COUNT_OF(expert_matrices); m++) {
+        const char *fused = strstr(parameter->name, expert_matrices[m].fused);
+        const int each = expert_matrices[m].count;
+        if (!fused || part >= each * matrix_count(parameter)) continue;
+        return format_text("%.*sexperts.%d.%s.weight", (int)(fused - parameter->name), parameter->name, part / each,
+                           expert_matrices[m].split[part % each]);
+    }
+    return NULL;
+}
+
 // Returns false if the parameter is no experts' matrix.
 static bool match_split_experts(ModelFiles *model, const Parameter *parameter) {
     for (int m = 0; m < COUNT_OF(expert_matrices); m++) {
-        const char *fused = strstr(parameter->name, expert_matrices[m].fused);
-        if (!fused) continue;
+        if (!strstr(parameter->name, expert_matrices[m].fused)) continue;
         const int each = expert_matrices[m].count, count = each * matrix_count(parameter);
         const int64_t shape[] = {matrix_out(parameter) / each, matrix_in(parameter)};
         model->parts[parameter - model->table->parameters].tensors = allocate(count, sizeof(ModelTensor *));
         for (int i = 0; i < count; i++) {
-            char *name = format_text("%.*sexperts.%d.%s.weight", (int)(fused - parameter->name), parameter->name,
-                                     i / each, expert_matrices[m].split[i % each]);
+            char *name = split_expert_name(parameter, i);
             ModelTensor *tensor = find_tensor(model, name);
             if (!tensor) fail_missing(model, i == 0 ? format_text("%s or %s", parameter->name, name) : name);
             check_tensor(model, tensor, shape, COUNT_OF(shape));

@@ -47,6 +47,9 @@ uint32_t model_files_fingerprint(const ModelFiles *model);
 // What transformers puts in front of the layers' names, in the class that the folder's config.json is for.
 const char *prefix_for_config(const char *folder);
 
+// That of a part of experts that are stored one by one, to be freed. NULL past the last, and for other parameters.
+char *split_expert_name(const Parameter *parameter, int part);
+
 // For any file of weights. Checkpoints put one of a few prefixes between `outer_prefix` and a parameter's name.
 const StoredTensor *find_under_any_prefix(const Safetensors *files, const char *outer_prefix, const char *name);
 void read_finite(float *out, const Safetensors *files, const StoredTensor *tensor, Range range);

@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 #include <stdlib.h>
 
+#include "lib/hf/config.h"
 #include "lib/hf/model_files.h"
 #include "lib/ranks/ranks.h"
 
@@ -34,14 +35,26 @@ static void read_names(void *context) {
     model_files_close(&model);
 }
 
-// --plan and --bench need no weights. The names are then those that transformers would save for this config.
+static void add_name(Names *names, const char *prefix, const char *name, int parameter, bool is_part) {
+    names->names = reallocate(names->names, names->count + 1, sizeof(Name));
+    names->names[names->count++] = (Name){format_text("%s%s", prefix, name), parameter, .is_part = is_part};
+}
+
+// --plan and --bench need no weights. The names are then those of the releases, where Qwen3's experts are split.
 static void derive_names(Names *names) {
     const char *prefix = prefix_for_config(names->folder);
-    names->names = allocate(names->table->n_parameters, sizeof(Name));
+    const bool splits_experts = strcmp(config_read(names->folder).model_type, "qwen3_moe") == 0;
     for (int p = 0; p < names->table->n_parameters; p++) {
-        const char *name = names->table->parameters[p].name;
-        char *text = format_text("%s%s", strcmp(name, "lm_head.weight") == 0 ? "" : prefix, name);
-        names->names[names->count++] = (Name){.text = text, .parameter = p};
+        const Parameter *parameter = &names->table->parameters[p];
+        if (splits_experts && is_of_experts(parameter)) {
+            char *name = NULL;
+            for (int part = 0; (name = split_expert_name(parameter, part)); part++) {
+                add_name(names, prefix, name, p, true);
+                free(name);
+            }
+        } else {
+            add_name(names, strcmp(parameter->name, "lm_head.weight") == 0 ? "" : prefix, parameter->name, p, false);
+        }
     }
 }
 

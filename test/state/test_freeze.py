@@ -11,6 +11,7 @@ import pytest
 import reference
 import torch
 from helpers import ROWS, SMALL, assert_tensors_close, read_tensors
+from make_tiny_model import PRESETS
 from trainer import execute, under_mpirun
 
 MIXED = "*.embed_tokens.*,*.layers.0.*,*.mlp.down_proj.*,*.up_proj.*,*.in_proj_z.*,*.k_proj.*,*.A_log"
@@ -109,6 +110,15 @@ def test_the_plan_shows_the_saving_on_every_rank_and_needs_no_weights(cpu, tmp_p
     assert whole["optimizer state"] - without_gates["optimizer state"] == pytest.approx(5 * elements, abs=512)
     assert 0 < parts("--freeze", "!(*.layers.1.*)")["kept activations"] < whole["kept activations"]
     assert parts("--freeze", "!(lm_head.*)")["kept activations"] == 0
+
+
+@pytest.mark.parametrize("preset", ["qwen3_moe", "qwen3_5_moe"])
+def test_a_plan_without_weights_freezes_the_experts_that_the_run_will(cpu, tiny_model, tmp_path, preset):
+    model = tiny_model(PRESETS[preset], layers=2)
+    shutil.copy(model / "config.json", tmp_path)
+    plan = [cpu.program, "--plan", "--freeze", "*.down_proj.weight", "--model"]
+    frozen = [re.search(r"freezes \S+", execute([*plan, folder]).succeeded().stdout)[0] for folder in (model, tmp_path)]
+    assert frozen[0] == frozen[1]
 
 
 def test_the_backward_pass_stops_below_the_lowest_layer_that_trains(cpu):
