@@ -98,6 +98,7 @@ static void write_flags(FILE *out, const Options *options) {
         bool is_unset = is_switch ? !*(const bool *)flag->value : !*value || strtod(value, NULL) < flag->min;
         bool is_idle = (strcmp(flag->name, "epochs") == 0 && options->steps >= 0) ||
                        (strcmp(flag->name, "objective") == 0 && !objective_takes_pairs(&options->objective)) ||
+                       (strcmp(flag->name, "balance-loss") == 0 && options->balance_loss == 0) ||
                        (strncmp(flag->name, "lora-", 5) == 0 && !options->lora.rank);
         if (!is_unset && !is_idle) {
             char *words = format_text("--%s%s%s", flag->name, is_switch ? "" : " ", is_switch ? "" : value);

@@ -28,6 +28,7 @@ def test_the_card_has_the_base_the_counts_the_flags_and_the_losses(cpu, model_co
     for loss in run.series("loss") + run.series("val_loss"):
         assert f"| {loss:.4f} |" in card.text
     assert "lora" not in card.text
+    assert "balance" not in card.text
 
     second = cpu.train("--steps", 1, model=run.out / "model").out / "model"
     assert (second / "README_base.md").read_text() == "the base's card"
