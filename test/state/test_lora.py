@@ -198,6 +198,7 @@ def test_the_run_names_the_servers_that_cannot_load_its_adapter(cpu, model_copy)
     default, _ = notes()
     assert "SGLang" in default and "llama.cpp" in default
     assert "SGLang" not in notes("--lora-modules", "out_proj")[0]
+    assert "without both q_proj and v_proj" in notes("--plan", "--lora-modules", "q_proj,k_proj")[0]
     edit_json(
         (even := model_copy()) / "config.json", lambda config: config["text_config"].update(linear_num_value_heads=1)
     )

@@ -79,3 +79,18 @@ def test_the_router_is_not_adapted(cpu, tiny_model, tmp_path):
     )
     adapter = lora_reference.write_adapter(model, tmp_path, 2, ["q_proj"], target_parameters=["mlp.gate.weight"])
     cpu.refuses([r"mlp\.gate\.lora_A", "would be lost"], "--lora-from", adapter, model=model)
+
+
+@pytest.mark.parametrize(
+    ("spec", "modules", "limits"),
+    [
+        (MIXTURE, "experts.gate_up_proj,experts.down_proj", ["SGLang .* routed"]),
+        (QWEN3, "experts.gate_up_proj,experts.down_proj", ["SGLang .* routed", "vLLM .*--enable-mixed-moe"]),
+        (QWEN3, "experts.down_proj", ["SGLang .* routed", "vLLM .* just one"]),
+        (MIXTURE, "q_proj,k_proj,v_proj,o_proj,shared_expert.down_proj", []),
+    ],
+)
+def test_the_run_names_the_servers_that_cannot_load_the_experts_adapter(cpu, tiny_model, spec, modules, limits):
+    run = cpu.train("--plan", "--lora-rank", 4, "--lora-modules", modules, model=tiny_model(spec))
+    found = re.findall(r"(?m)^serving: (?!use)(.*)", run.stdout)
+    assert all(re.match(limit, line) for limit, line in zip(limits, found, strict=True))
