@@ -1238,6 +1238,7 @@ static Plan plan_model(Model *model, const Options *options, const Device *devic
     const Config *c = &model->config;
     say("model: %s, %d layers of %d channels, %s parameters", c->model_type, c->n_layers, c->channels,
         with_commas(model->weights.table.total_elements).text);
+    if (c->rope.warning) warn("config.json: %s", c->rope.warning);
     if (!options->plan) config_check_kernels(c);
     model_choose_trained(model, options);
     adapter_servers_print(&model->weights.adapters, c);

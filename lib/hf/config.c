@@ -80,6 +80,9 @@ static void refuse_what_needs_more(const Json *root, const Json *text, const Fam
         strcmp(family->name, "llama") == 0) {
         json_fail(json_get(text, "sliding_window"), "train_qwen does not support a sliding window.");
     }
+    if (!json_bool_or(text, "is_causal", true)) {
+        json_fail(json_get(text, "is_causal"), "train_qwen does not support attention to later tokens.");
+    }
     if (json_double_or(text, "attention_dropout", 0) != 0) {
         json_fail(json_get(text, "attention_dropout"), "train_qwen does not support dropout. Set it to 0.");
     }

@@ -48,7 +48,7 @@ static Rope with_settings(Rope rope, const Json *settings, const Json *text) {
     rope.theta = json_positive_or(settings, "rope_theta", rope.theta);
     rope.share = json_positive_or(settings, "partial_rotary_factor", rope.share);
     if (rope.kind == ROPE_DEFAULT && json_double_or(settings, "factor", 1) != 1) {
-        json_fail(settings, "its factor would do nothing. Set its rope_type to linear, llama3 or yarn.");
+        rope.warning = "RoPE's factor does nothing. To scale it, set its rope_type to linear, llama3 or yarn.";
     }
     if (rope.kind != ROPE_DEFAULT) rope.factor = read_required(settings, "factor");
     if (rope.factor < 1) json_fail(json_get(settings, "factor"), "expected 1 or more, found %g.", rope.factor);
@@ -68,20 +68,24 @@ static Rope with_settings(Rope rope, const Json *settings, const Json *text) {
     return rope;
 }
 
-static void refuse_scaling_outside(const Json *root) {
+static const char *warning_of_scaling_outside(const Json *root) {
     const char *keys[] = {"rope_parameters", "rope_scaling"};
     for (int i = 0; i < COUNT_OF(keys); i++) {
         const Json *settings = json_find(root, keys[i]);
-        if (!settings || read_kind(settings) == ROPE_DEFAULT) continue;
-        json_fail(settings, "here it would do nothing. Move its keys to the rope_parameters of text_config.");
+        if (json_double_or(settings, "factor", 1) == 1) continue;
+        return "RoPE's scaling does nothing outside text_config. Move its keys to the rope_parameters there.";
     }
+    return NULL;
 }
 
 // transformers 5 keeps all in rope_parameters. Before that, theta stood at the top, and scaling in rope_scaling.
 Rope rope_read(const Json *root, const Json *text, double default_share) {
-    if (root != text) refuse_scaling_outside(root);
-    const Rope top = {ROPE_DEFAULT, json_positive_or(text, "rope_theta", 10000),
-                      json_positive_or(text, "partial_rotary_factor", default_share), .factor = 1, .amplitude = 1};
+    const Rope top = {ROPE_DEFAULT,
+                      json_positive_or(text, "rope_theta", 10000),
+                      json_positive_or(text, "partial_rotary_factor", default_share),
+                      .factor = 1,
+                      .amplitude = 1,
+                      .warning = root != text ? warning_of_scaling_outside(root) : NULL};
     const Json *newer = json_find(text, "rope_parameters"), *older = json_find(text, "rope_scaling");
     const Rope of_newer = with_settings(top, newer, text);
     if (!older || json_object(older)->count == 0) return of_newer;

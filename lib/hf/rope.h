@@ -17,6 +17,7 @@ typedef struct {
     double slow_turns, fast_turns;  // the ramp lies between the pairs that turn this often in that length
     bool truncates;                 // YaRN's ramp starts and ends at whole pairs
     double amplitude;               // of the cosines and sines
+    const char *warning;            // of settings that do nothing, here and in transformers; or NULL
 } Rope;
 
 // `text` is the text_config of the config `root`, or else `root` itself.

@@ -19,19 +19,14 @@ static void config_numbers_must_fit_fp32(void) {
     CHECK_REFUSED(read_llama_with("\"rope_theta\": 1e-62"), "*\"rope_theta\": expected *found 1e-62.");
 }
 
-static void config_refuses_rope_settings_that_would_do_nothing(void) {
-    CHECK(read_llama_with("\"rope_scaling\": {\"rope_type\": \"default\", \"factor\": 1}").rope.factor == 1);
-    CHECK_REFUSED(read_llama_with("\"rope_scaling\": {\"factor\": 4}"), "*factor would do nothing*");
-    CHECK_REFUSED(
-        read_llama_with("\"rope_parameters\": {\"rope_type\": \"default\", \"type\": \"yarn\", \"factor\": 4}"),
-        "*factor would do nothing*");
+static void config_points_out_rope_settings_that_do_nothing(void) {
+    CHECK(!read_llama_with("\"rope_scaling\": {\"rope_type\": \"default\", \"factor\": 1}").rope.warning);
+    CHECK(read_llama_with("\"rope_scaling\": {\"factor\": 4}").rope.warning);
+    CHECK(read_llama_with("\"rope_parameters\": {\"rope_type\": \"default\", \"type\": \"yarn\", \"factor\": 4}")
+              .rope.warning);
     CHECK_REFUSED(
         read_llama_with("\"rope_parameters\": {\"rope_theta\": 5}, \"rope_scaling\": {\"rope_type\": \"default\"}"),
         "*lose what rope_parameters says*");
-    CHECK_REFUSED(read_llama_with("\"rope_scaling\": {\"type\": \"yarn\", \"factor\": 4}, \"text_config\": "
-                                  "{\"vocab_size\": 9, \"hidden_size\": 64, \"num_hidden_layers\": 2, "
-                                  "\"num_attention_heads\": 4, \"intermediate_size\": 8}"),
-                  "*\"rope_scaling\": *of text_config.");
 }
 
 static Config parse_mixture(const char *type, const char *members) {
@@ -67,6 +62,6 @@ static void config_says_which_layers_have_experts(void) {
 int main(void) {
     RUN(config_says_which_layers_have_experts);
     RUN(config_numbers_must_fit_fp32);
-    RUN(config_refuses_rope_settings_that_would_do_nothing);
+    RUN(config_points_out_rope_settings_that_do_nothing);
     return tests_exit_status();
 }

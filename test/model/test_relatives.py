@@ -53,6 +53,14 @@ def test_rope_scaling_matches_transformers(cpu, tiny_model, model_copy, tmp_path
     assert check_model.compare(step, tiny_model(spec), ROWS[:2], "cpu").failures(), "the scaling must matter"
 
 
+def test_scaling_outside_text_config_does_nothing_and_the_run_says_so(cpu, model_copy):
+    edit_json((model := model_copy()) / "config.json", lambda c: c.update(rope_scaling={"type": "yarn", "factor": 4}))
+    edited, plain = cpu.train("--steps", 1, model=model), cpu.train("--steps", 1)
+    assert edited.series("loss") == plain.series("loss")
+    assert edited.stderr.count("does nothing outside text_config") == 1
+    assert "RoPE" not in plain.stderr
+
+
 def test_a_bias_is_added_once_whatever_is_recomputed(cpu, tiny_model):
     kept, *others = (
         cpu.first_step("--recompute", level, model=tiny_model(QWEN2))[1] for level in ("none", "light", "full")

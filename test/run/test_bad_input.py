@@ -137,6 +137,7 @@ CONFIGS = {
     "attention-bias": ("qwen3_5", {"attention_bias": True}, ["attention_bias"]),
     "mlp-bias": ("llama", {"mlp_bias": True}, ["mlp_bias"]),
     "sliding-window": ("qwen3", {"use_sliding_window": True, "sliding_window": 64}, ["sliding"]),
+    "not-causal": ("qwen3", {"is_causal": False}, ["is_causal", "later tokens"]),
     "sliding-layer": ("qwen3", {"layer_types": ["sliding_attention"] * 3}, ["sliding"]),
     "long-rope": ("llama", {"rope_scaling": {"rope_type": "longrope", "factor": 8.0}}, ["longrope RoPE scaling"]),
     "dynamic-rope": ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, ["dynamic RoPE scaling"]),
