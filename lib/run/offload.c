@@ -57,19 +57,25 @@ static double seconds_since(Event *start) {
     return seconds;
 }
 
-// All ranks copy at once, as they will in a step. The best of a few tries counts.
+// All ranks copy at once, as they will in a step. Optimizer state crosses both ways at once, which can slow each. Both
+// ends hold zeros so far, so the copies change nothing. The best of a few tries counts.
 static double measure_bus(const Arena *arena, Event *start) {
     HostBlock largest = {0};
     for (int b = 0; b < arena->n_blocks; b++)
         largest = arena->blocks[b].bytes > largest.bytes ? arena->blocks[b] : largest;
-    const size_t bytes = MIN(PROBE_BYTES, MIN(largest.bytes, arena->size[PART_SCRATCH]));
+    char *on_device = arena->base[PART_SCRATCH];
+    const size_t bytes = MIN(PROBE_BYTES, MIN(largest.bytes, arena->size[PART_SCRATCH]) / 2);
+    const bool both_ways = arena->host[OFFLOAD_OPTIMIZER].taken > 0;
     double seconds = INFINITY;
     for (int i = 0; i < 3; i++) {
+        device_synchronize();
         ranks_barrier();
+        if (both_ways) pinned_copy(largest.memory + bytes, on_device + bytes, bytes, STREAM_DOWNLOAD);
         event_record(start, STREAM_COMPUTE);
-        pinned_copy(arena->base[PART_SCRATCH], largest.memory, bytes, STREAM_COMPUTE);
+        pinned_copy(on_device, largest.memory, bytes, STREAM_COMPUTE);
         seconds = fmin(seconds, seconds_since(start));
     }
+    device_synchronize();
     return ranks_minimum((double)bytes / seconds);
 }
 
