@@ -161,6 +161,7 @@ unchanged = [ "$$(cat $@ 2>/dev/null)" = '$(1)' ]
 define nvcc_probes
 [ -x "$$(command -v '$(nvcc)')" ] || { echo "Found no nvcc. Set CUDA_HOME or NVCC or build with BACKEND=cpu." >&2; exit 1; }; \
 release=$$($(nvcc) --version | sed -n 's/.*release \([0-9.]*\).*/\1/p'); \
+[ -n "$$release" ] || { echo "$(nvcc) does not run. Set CUDA_HOME or NVCC to a toolkit that does." >&2; exit 1; }; \
 [ '$(arch:a=)' -ge 80 ] 2>/dev/null || { echo "The kernels need sm_80 or later. Set GPU_ARCH to 80 or more." >&2; exit 1; }; \
 $(nvcc) --list-gpu-code | grep -qx 'sm_$(arch:a=)' || \
 	{ echo "CUDA $$release does not know sm_$(arch). Set CUDA_HOME to a later toolkit or set GPU_ARCH." >&2; exit 1; }; \

@@ -42,6 +42,12 @@ def test_a_missing_cuda_toolkit(tmp_path):
     assert_stops_before_compiling(tmp_path / "build", "CUDA_HOME", "BACKEND=cuda", f"CUDA_HOME={tmp_path}")
 
 
+def test_an_nvcc_that_cannot_start(tmp_path):
+    script(tmp_path / "bin/nvcc", "exit 127")
+    failed = assert_stops_before_compiling(tmp_path / "build", "CUDA_HOME", "BACKEND=cuda", f"CUDA_HOME={tmp_path}")
+    assert "nvcc does not run" in failed.stderr
+
+
 @needs_nvcc
 def test_an_nccl_that_is_found_and_does_not_link(tmp_path):
     (tmp_path / "lib").mkdir()
