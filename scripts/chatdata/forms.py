@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from chatdata.chatgpt import chatgpt_turns
-from chatdata.conversation import Chat, Ids, Message, Text
+from chatdata.conversation import Chat, Ids, Message, Text, whole_answers
 from chatdata.errors import BadRow, brief
 from chatdata.id_rows import ID_COLUMNS, read_id_pair, read_ids
 from chatdata.loss_flags import LEARN_KEYS
@@ -156,6 +156,9 @@ def with_answer(messages: list[Message], fields: Fields, column: str, findings: 
     answer = turns_of(reply_in(fields.pop(column)), "assistant", column, findings)
     if column in CHOSEN and answer and answer[0]["role"] in ("system", "user"):
         messages = turns_before(answer, messages, findings)
+    meeting = [*messages[-1:], *answer[:1]]
+    if [turn["role"] for turn in meeting] == ["assistant"] * 2 and len(whole_answers(meeting)) == 2:
+        findings.notes.add(Note.PROMPT_ENDS_IN_ANSWER)
     if answer and (reasoning := text_of(take(fields, "reasoning", "reasoning_content", default=""), "reasoning")):
         answer[-1]["reasoning_content"] = reasoning
     return messages + answer

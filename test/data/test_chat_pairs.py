@@ -157,12 +157,13 @@ def test_whole_chats_need_nothing_of_a_conversation_that_holds_no_turns(model):
     ("row", "notes"),
     [
         ({"prompt": " ", **TEXTS}, {Note.EMPTY_QUESTION}),
+        ({"prompt": [user("Which colour?"), assistant("Well,")], **TEXTS}, {Note.PROMPT_ENDS_IN_ANSWER}),
         ({name: {"input_ids": [1, 2, last]} for last, name in enumerate(TEXTS)}, {Note.PROMPT_TAUGHT}),
         ({name: {"input_ids": [1, 2, last], "prompt_length": 2} for last, name in enumerate(TEXTS)}, set()),
     ],
-    ids=["blank", "ids", "masked ids"],
+    ids=["blank", "a begun answer", "ids", "masked ids"],
 )
-def test_a_pair_with_no_prompt_is_kept_and_counted(model, row, notes):
+def test_a_pair_with_an_odd_prompt_is_kept_and_counted(model, row, notes):
     outcome = model.outcome(row, pairs=True)
     assert (len(outcome.examples), outcome.notes) == (2, notes)
 
