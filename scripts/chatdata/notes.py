@@ -25,9 +25,7 @@ class Note(Enum):
     MEMBER_REWRITTEN = "dropped: the template rewrites an earlier answer of a member (see --earlier-answers)"
     PROMPT_LEFT_OUT = "with a prompt that differs from the question of the whole chat beside it, and is left out"
     UNREAD_TRANSCRIPT = "with a question or an answer that starts with `Human:`, kept as text and not read as turns"
-    PROMPT_ENDS_IN_ANSWER = (
-        "with a prompt that ends in an answer, which the next one follows as a turn of its own"
-    )
+    PROMPT_ENDS_IN_ANSWER = "with a prompt that ends in an answer, which the next one follows as a turn of its own"
     EMPTY_QUESTION = "with an empty question"
     PROMPT_TAUGHT = "with loss on all of a member's ids, its prompt included; labels of -100 take it off"
     CONTEXT_ADDED = "with a context column beside the turns, added to the first question"
