@@ -221,13 +221,16 @@ def test_the_35b_fits_with_its_experts_in_bf16_and_split_over_the_ranks(cpu):
 
 
 def test_the_plan_counts_sorted_rows_past_32_bits(cpu, model_copy):
-    """8 choices of 262,144 tokens in 2,048 channels are 2^32 elements."""
+    """2^32 elements are 8 choices of a pack of 262,144 tokens in 2,048 columns, or 16 of a band of 32,768 in 8,192."""
     model = model_copy(MIXTURE)
-    sizes = {"hidden_size": 2048, "num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 1024}
-    edit_json(model / "config.json", lambda config: config["text_config"].update(sizes))
-    _, parts = plan_parts(cpu, model, "--tokens", 262144, "--recompute", "light")
-    assert parts["kept"] > MIXTURE.layers * 2**33
-    assert parts["scratch"] > 2**33
+
+    def planned(tokens, channels, choices):
+        sizes = {"hidden_size": channels, "num_experts": 64, "moe_intermediate_size": 1024}
+        edit_json(model / "config.json", lambda c: c["text_config"].update(sizes, num_experts_per_tok=choices))
+        return plan_parts(cpu, model, "--tokens", tokens, "--recompute", "light")[1]
+
+    assert planned(262144, 2048, 8)["kept"] > MIXTURE.layers * 2**33
+    assert planned(32768, 8192, 16)["scratch"] > 2**33 > planned(32768, 8192, 1)["scratch"]
 
 
 def bench(cpu, model, *flags):
