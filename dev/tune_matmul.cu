@@ -13,9 +13,9 @@
 
 #include "kernels/cuda/matmul/library.cuh"
 
-static constexpr int USUAL_ROWS = 8192, MOST_ROWS = 65536, HEAD_ROWS = 4096, VOCABULARY = 248320, LORA_RANK = 16;
+static constexpr int USUAL_ROWS = 8192, MOST_ROWS = 65536, HEAD_ROWS = 4096, LORA_RANK = 16;
 static const char USAGE[] =
-    "usage: tune_matmul bf16|fp8|lora 0.8B|2B|4B|9B|27B [ROWS] [gate_up|down|qkvz|out|qkv|ba|head]...";
+    "usage: tune_matmul bf16|fp8|lora 0.8B|2B|4B|9B|27B|Qwen2.5-7B [ROWS] [gate_up|down|qkvz|out|qkv|ba|head]...";
 static constexpr double CLEAR_GAIN = 0.01, CLEAR_NARROW_GAIN = 0.05;  // and it must win every round of the final
 
 struct Layer {
@@ -27,23 +27,27 @@ struct Layer {
 static std::vector<Layer> layers_of(const std::string &size, int rows) {
     static const struct {
         const char *size;
-        int hidden, ffn;
+        int hidden, ffn, vocabulary;
         AttentionShape attention;
-        DeltaShape delta;
-    } models[] = {{"0.8B", 1024, 3584, {8, 2, 256, 64, true}, {16, 16, 128}},
-                  {"2B", 2048, 6144, {8, 2, 256, 64, true}, {16, 16, 128}},
-                  {"4B", 2560, 9216, {16, 4, 256, 64, true}, {16, 32, 128}},
-                  {"9B", 4096, 12288, {16, 4, 256, 64, true}, {16, 32, 128}},
-                  {"27B", 5120, 17408, {24, 4, 256, 64, true}, {16, 48, 128}}};
+        DeltaShape delta;  // zeros where every mixer is attention
+    } models[] = {{"0.8B", 1024, 3584, 248320, {8, 2, 256, 64, true}, {16, 16, 128}},
+                  {"2B", 2048, 6144, 248320, {8, 2, 256, 64, true}, {16, 16, 128}},
+                  {"4B", 2560, 9216, 248320, {16, 4, 256, 64, true}, {16, 32, 128}},
+                  {"9B", 4096, 12288, 248320, {16, 4, 256, 64, true}, {16, 32, 128}},
+                  {"27B", 5120, 17408, 248320, {24, 4, 256, 64, true}, {16, 48, 128}},
+                  {"Qwen2.5-7B", 3584, 18944, 152064, {28, 4, 128, 128, false}, {}}};
     for (const auto &model : models) {
         if (size != model.size) continue;
-        return {{"gate_up", rows, 2 * model.ffn, model.hidden, 2},
-                {"down", rows, model.hidden, model.ffn, 1},
-                {"qkvz", rows, delta_qkvz_width(model.delta), model.hidden, 2},
-                {"out", rows, model.hidden, delta_value_width(model.delta), 1},  // attention's has the same shape
-                {"qkv", rows, attention_projected_width(model.attention), model.hidden, 3},
-                {"ba", rows, 2 * model.delta.value_heads, model.hidden, 0},
-                {"head", MIN(rows, HEAD_ROWS), VOCABULARY, model.hidden, 0}};
+        const Layer all[] = {{"gate_up", rows, 2 * model.ffn, model.hidden, 2},
+                             {"down", rows, model.hidden, model.ffn, 1},
+                             {"qkvz", rows, delta_qkvz_width(model.delta), model.hidden, 2},
+                             {"out", rows, model.hidden, attention_out_width(model.attention), 1},  // of both mixers
+                             {"qkv", rows, attention_projected_width(model.attention), model.hidden, 3},
+                             {"ba", rows, 2 * model.delta.value_heads, model.hidden, 0},
+                             {"head", MIN(rows, HEAD_ROWS), model.vocabulary, model.hidden, 0}};
+        std::vector<Layer> layers;
+        std::copy_if(std::begin(all), std::end(all), back_inserter(layers), [](Layer layer) { return layer.out > 0; });
+        return layers;
     }
     fail_input("%s", USAGE);
 }
