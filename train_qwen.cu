@@ -1056,12 +1056,8 @@ static void lookup_backward(Model *model) {
     const Config *c = &model->config;
     const DevicePack *pack = &model->pack;
     const int unit = unit_of(model, model->embedding);
-    floatX *d_table = fsdp_gradient(&model->weights.of_model, unit);
-    embedding_backward(d_table, model->common.d_residual.plain, pack->tokens, pack->rows_by_token, pack->layout.rows,
-                       c->vocabulary, c->channels);
-    if (c->pad_token >= 0) {
-        device_zero(d_table + (size_t)c->pad_token * c->channels, c->channels * sizeof(floatX), STREAM_COMPUTE);
-    }
+    embedding_backward(fsdp_table_gradient(&model->weights.of_model, unit), model->common.d_residual.plain,
+                       pack->tokens, pack->rows_by_token, c->pad_token, pack->layout.rows, c->vocabulary, c->channels);
     fsdp_reduce(&model->weights.of_model, unit);
 }
 

@@ -105,10 +105,23 @@ void adapter_collect(floatX *d_b, const floatX *d_block_diagonal, AdapterBlocks 
 // out[i] = table[index[i]], or zeros where the index is negative. Looks up embeddings and picks supervised rows.
 void select_rows(floatX *out, const floatX *table, const int *index, int rows, int width);
 
-// d_table (vocabulary, width): row v is the sum of d_out's rows whose token is v, and zero if there is none.
-// `rows_by_token` (rows) lists the rows sorted by token, then by row.
-void embedding_backward(floatX *d_table, const floatX *d_out, const int *tokens, const int *rows_by_token, int rows,
-                        int vocabulary, int width);
+// For stochastic rounding: element i draws random_bits(key, first_index + i).
+typedef struct {
+    uint32_t key;
+    uint64_t first_index;
+} Noise;
+
+// Where an embedding's gradient goes. If it `adds`, it does so as gradient_reduce() would, and touches no other rows.
+typedef struct {
+    floatX *table;
+    bool adds;
+    Noise noise;
+} TableGradient;
+
+// The table is (vocabulary, width). Row v gets the sum of d_out's rows whose token is v, rounded to floatX. That is
+// zero if there is none, or if v is `frozen_token`. `rows_by_token` (rows) lists the rows sorted by token, then by row.
+void embedding_backward(TableGradient d_table, const floatX *d_out, const int *tokens, const int *rows_by_token,
+                        int frozen_token, int rows, int vocabulary, int width);
 
 // log_p[i] = log softmax(logits[i])[targets[i]], or 0 where the target is negative. Unless `weights` is NULL, the
 // logits (rows, vocabulary) become the gradient of -sum(weights * log_p): (softmax - onehot) * weights[i], and zeros
@@ -259,12 +272,7 @@ const char *rope_requirement(AttentionShape shape);
 const char *delta_rule_requirement(DeltaShape shape);
 
 // ---------------------------------------------------------------------------------------------------------------
-// Gradients and the optimizer. Element i draws random_bits(noise.key, noise.first_index + i).
-
-typedef struct {
-    uint32_t key;
-    uint64_t first_index;
-} Noise;
+// Gradients and the optimizer
 
 // gradient (n) = or += pieces[0] + pieces[1] + ..., piece p starting at p * stride, summed in that order and rounded
 // stochastically with the draw's low 16 bits. With no pieces the gradient is only read. Unless NULL, *sum_squares

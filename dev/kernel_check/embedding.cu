@@ -22,11 +22,16 @@ static void check_embedding(int rows, int vocabulary, int width) {
     auto table = normal("table", vocabulary, width), out = poisoned("out", rows, width);
     auto d_out = normal("d_out", rows, width);
     Action forward = [&] { OP(select_rows)(out, table, index_array, rows, width); };
-    Action backward = [&] {
-        OP(embedding_backward)(table, d_out, token_array, rows_by_token, rows, vocabulary, width);
+    const int frozen_token = rows > 1 ? tokens[rows / 2] : -1;
+    auto backward_into = [&](floatX *to, bool adds) {
+        const TableGradient d_table = {to, adds, {7, 1ull << 33}};
+        OP(embedding_backward)(d_table, d_out, token_array, rows_by_token, frozen_token, rows, vocabulary, width);
     };
-    run_both([&] { forward(), backward(); });
+    Action backward = [&] { backward_into(table, false); };
+    run_both([&] { forward(), backward_into(table, true); });
     expect_twin_bits(out);
+    expect_twin_bits(table);
+    run_both(backward);
     expect_twin_bits(table);
     time_gpu("select", forward);
     time_gpu("backward", backward);

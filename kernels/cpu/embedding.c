@@ -15,12 +15,17 @@ void select_rows(floatX *out, const floatX *table, const int *index, int rows, i
     READS(table, (size_t)table_rows * width);
 }
 
-void embedding_backward(floatX *d_table, const floatX *d_out, const int *tokens, const int *rows_by_token, int rows,
-                        int vocabulary, int width) {
+static void store_table_gradient(TableGradient to, size_t at, floatX value) {
+    const uint32_t draw = random_bits(to.noise.key, to.noise.first_index + at);
+    to.table[at] = to.adds ? to_floatX_stochastic(to_float(to.table[at]) + to_float(value), draw & 0xffff) : value;
+}
+
+void embedding_backward(TableGradient d_table, const floatX *d_out, const int *tokens, const int *rows_by_token,
+                        int frozen_token, int rows, int vocabulary, int width) {
     CPU_OP("embedding_backward");
     READS(d_out, (size_t)rows * width);
-    WRITES(d_table, (size_t)vocabulary * width);
-    memset(d_table, 0, (size_t)vocabulary * width * sizeof *d_table);
+    WRITES(d_table.table, (size_t)vocabulary * width);
+    if (!d_table.adds) memset(d_table.table, 0, (size_t)vocabulary * width * sizeof(floatX));
     for (int i = 0; i < rows;) {
         int token = tokens[rows_by_token[i]];
         float sum[width];
@@ -28,6 +33,8 @@ void embedding_backward(floatX *d_table, const floatX *d_out, const int *tokens,
         for (; i < rows && tokens[rows_by_token[i]] == token; i++) {
             for (int c = 0; c < width; c++) sum[c] += to_float(d_out[(size_t)rows_by_token[i] * width + c]);
         }
-        store_floats(d_table + (size_t)token * width, sum, width);
+        for (int c = 0; c < width && token != frozen_token; c++) {
+            store_table_gradient(d_table, (size_t)token * width + c, to_floatX(sum[c]));
+        }
     }
 }

@@ -17,11 +17,11 @@ static __global__ void select_rows_kernel(bf16 *__restrict__ out, const bf16 *__
 
 // Block (i, .) looks at the i-th row in token order. If that is its token's first, it adds up all of the token's rows.
 static __global__ void __launch_bounds__(THREADS, 4)
-    embedding_backward_kernel(bf16 *d_table, const bf16 *d_out, const int *tokens, const int *rows_by_token, int rows,
-                              int width) {
+    embedding_backward_kernel(TableGradient d_table, const bf16 *d_out, const int *tokens, const int *rows_by_token,
+                              int frozen_token, int rows, int width) {
     int first = blockIdx.x, column = (blockIdx.y * THREADS + threadIdx.x) * VECTOR;
     int token = tokens[rows_by_token[first]];
-    if (column >= width || (first > 0 && tokens[rows_by_token[first - 1]] == token)) return;
+    if (column >= width || token == frozen_token || (first > 0 && tokens[rows_by_token[first - 1]] == token)) return;
 
     // With the end of the run known, a frequent token's loads need not wait for one another.
     auto in_run = [&](int i) { return i < rows && tokens[rows_by_token[i]] == token; };
@@ -37,7 +37,15 @@ static __global__ void __launch_bounds__(THREADS, 4)
         UNROLLED for (int i = 0; i < BATCH; i++) sum = sum + unpack(batch[i]);
     }
     for (; first <= last; first++) sum = sum + load(row_at(first));
-    store(d_table + (size_t)token * width + column, sum);
+    const size_t at = (size_t)token * width + column;
+    if (!d_table.adds) return store(d_table.table + at, sum);
+    sum = load(d_table.table + at) + unpack(pack(sum));
+    Elements<bf16> result;
+    FOR_VECTOR(i) {
+        const uint32_t draw = random_bits(d_table.noise.key, d_table.noise.first_index + at + i);
+        result.values[i] = to_floatX_stochastic(sum[i], draw & 0xffff);
+    }
+    store_elements<true>(d_table.table + at, result, VECTOR);
 }
 
 void select_rows(floatX *out, const floatX *table, const int *index, int rows, int width) {
@@ -45,11 +53,12 @@ void select_rows(floatX *out, const floatX *table, const int *index, int rows, i
     if (rows > 0) launch(select_rows_kernel, rows, THREADS, 0, out, table, index, width);
 }
 
-void embedding_backward(floatX *d_table, const floatX *d_out, const int *tokens, const int *rows_by_token, int rows,
-                        int vocabulary, int width) {
-    OpScope scope("embedding_backward", 0, ((double)vocabulary + rows) * width * sizeof(bf16));
-    device_zero(d_table, (size_t)vocabulary * width * sizeof(bf16), STREAM_COMPUTE);
+void embedding_backward(TableGradient d_table, const floatX *d_out, const int *tokens, const int *rows_by_token,
+                        int frozen_token, int rows, int vocabulary, int width) {
+    OpScope scope("embedding_backward", 0,
+                  (d_table.adds ? 3.0 * rows : (double)vocabulary + rows) * width * sizeof(bf16));
+    if (!d_table.adds) device_zero(d_table.table, (size_t)vocabulary * width * sizeof(bf16), STREAM_COMPUTE);
     if (rows == 0) return;
     launch(embedding_backward_kernel, dim3(rows, CEIL_DIV(width, THREADS * VECTOR)), THREADS, 0, d_table, d_out, tokens,
-           rows_by_token, rows, width);
+           rows_by_token, frozen_token, rows, width);
 }

@@ -37,7 +37,7 @@ static void lay_out_slot(Fsdp *fsdp, Arena *arena, int s) {
         if (fsdp->keeps_casts && bytes) share->kept_bytes = arena_take(arena, PART_SLOTS, bytes);
         if (!fsdp->keeps_casts) own_bytes = MAX(own_bytes, bytes);
         if (travels) weight_bytes = MAX(weight_bytes, share->size * element_bytes * ranks);  // it receives gradients
-        if (is_sharded(fsdp) || fsdp->accumulates || unit->uses > 1) gradient = MAX(gradient, share->size * ranks);
+        if (is_sharded(fsdp) || fsdp->accumulates) gradient = MAX(gradient, share->size * ranks);
     }
     fsdp->slots[s].weights = arena_take(arena, PART_SLOTS, weight_bytes);
     fsdp->slots[s].gradient = arena_take_floatx(arena, PART_SLOTS, gradient);
@@ -323,7 +323,7 @@ void fsdp_begin_step(Fsdp *fsdp, uint32_t seed, int step, int packs) {
 }
 
 static bool writes_in_place(const Fsdp *fsdp, int unit) {
-    return !is_sharded(fsdp) && fsdp->progress[unit].reductions == 0;
+    return !is_sharded(fsdp) && (fsdp->progress[unit].reductions == 0 || fsdp->progress[unit].adds_in_place);
 }
 
 floatX *fsdp_gradient(Fsdp *fsdp, int unit) {
@@ -340,6 +340,15 @@ static int reductions_due(const Fsdp *fsdp, int unit) {
 // The optimizer rounds with key 0 of a step, reduction n with key n, and the sum over replicas with the next.
 static Noise rounding_noise(const Fsdp *fsdp, int unit, int number, size_t first) {
     return (Noise){random_bits(fsdp->step_key, number), fsdp->state.shares[unit].first_index + first};
+}
+
+// A rank that holds the whole gradient lets the op do the reduction's work, on the few rows that change.
+TableGradient fsdp_table_gradient(Fsdp *fsdp, int unit) {
+    UnitProgress *progress = &fsdp->progress[unit];
+    progress->adds_in_place = !is_sharded(fsdp) && progress->reductions > 0;
+    if (progress->adds_in_place) compute_waits_as(WAIT_OP_NAME, slot_of(fsdp, unit)->reduced);
+    const Noise noise = rounding_noise(fsdp, unit, progress->reductions + 1, 0);
+    return (TableGradient){fsdp_gradient(fsdp, unit), progress->adds_in_place, noise};
 }
 
 // Each replica sums one piece of the share, and then all get all.
@@ -374,6 +383,7 @@ void fsdp_reduce(Fsdp *fsdp, int unit) {
     }
     int earlier = fsdp->progress[unit].reductions;
     int n_pieces = writes_in_place(fsdp, unit) ? 0 : topology->shard_ranks;
+    fsdp->progress[unit].adds_in_place = false;
     bool is_last = earlier + 1 == reductions_due(fsdp, unit);
     double *sum_squares = is_last && topology->replicas == 1 ? &fsdp->sum_squares[unit] : NULL;
     Noise noise = rounding_noise(fsdp, unit, ++fsdp->progress[unit].reductions, 0);

@@ -24,6 +24,7 @@ typedef struct {
     Event *updated;          // by the optimizer
     bool is_cast;            // Share.kept_bytes are current
     bool has_column_scales;  // this rank has measured its part of them
+    bool adds_in_place;      // the next gradient: see fsdp_table_gradient()
     int reductions;          // so far in this step
 } UnitProgress;
 
@@ -77,6 +78,7 @@ void fsdp_ready_for_backward(Fsdp *fsdp);
 // A step's gradients: for each pack and unit, overwrite the buffer that fsdp_gradient() gives, release, and reduce.
 void fsdp_begin_step(Fsdp *fsdp, uint32_t seed, int step, int packs);
 floatX *fsdp_gradient(Fsdp *fsdp, int unit);
+TableGradient fsdp_table_gradient(Fsdp *fsdp, int unit);  // the same, for embedding_backward()
 void fsdp_reduce(Fsdp *fsdp, int unit);
 double fsdp_finish_step(Fsdp *fsdp);  // waits for it all, and returns the norm of the whole gradient
 
