@@ -100,12 +100,18 @@ static __global__ void __launch_bounds__(THREADS, 1)
 // The norm's output, computed again straight into a cast. That takes a kernel whose blocks form strips.
 using NormedTiles = StripTiles<2, 2>;
 static __global__ void __launch_bounds__(ROTATING_THREADS, 3)
-    normed_by_columns_kernel(Tensor normed, const bf16 *sum, const float *__restrict__ inverses, Norm norm) {
+    normed_by_columns_kernel(Tensor normed, const bf16 *sum, const float *inverses, Norm norm) {
     NormedTiles &tiles = shared_memory<NormedTiles>();
+    // Eight lanes share their eight rows, and each loads the inverse of one.
+    static_assert(NormedTiles::ROWS == 8);
+    const float inverse = inverses[min(tiles.own_row(threadIdx.x % 8), normed.rows - 1)];
+    Floats scale[2];
+    UNROLLED for (int i = 0; i < 2; i++) scale[i] = load_scale(norm, min(tiles.own_column(i), normed.columns - VECTOR));
     tiles.load(normed, sum);
-    tiles.for_each_vector(normed, [&](Packed &vector, int row, int column) {
-        vector = pack(unpack(vector) * inverses[row] * load_scale(norm, column));
-    });
+    UNROLLED for (int i = 0; i < 2 * NormedTiles::ROWS; i++) {
+        Packed &vector = tiles.own(i / 2, i % 2);
+        vector = pack(unpack(vector) * __shfl_sync(~0u, inverse, i / 2, 8) * scale[i % 2]);
+    }
     tiles.cast(normed);
 }
 

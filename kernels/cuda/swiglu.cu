@@ -42,7 +42,7 @@ static __global__ void __launch_bounds__(THREADS, 6)
         if (at.exists) gate = load_packed(gate_up + at.gate), up = load_packed(gate_up + at.gate + spans.width);
         if (at.exists && hidden.plain) store(hidden.plain + at.hidden, swiglu_of(gate, up), maximum);
         if constexpr (KEPT != FORMAT_FLOATX)
-            KeptPlace<KEPT>{kept, at.row, at.column, spans.width}.store(gate, up, at.exists);
+            KeptPlace<KEPT>{kept, at.row, at.column, spans.width}.round_and_store(gate, up, at.exists);
     }
     maximum.raise_as_block(hidden.maximum);
 }
@@ -124,33 +124,77 @@ static __global__ void __launch_bounds__(THREADS, 3)
     of_hidden.store((uint8_t *)hidden.by_columns.data, square);
 }
 
-// INT8 takes two runs as well. A block has three tiles: of d_gate, of d_up and of hidden.
+// INT8 takes two runs as well, and so much arithmetic that few blocks fit an SM. So each stays there, and loads its
+// next tile of hidden units while it works on one. A lane computes the values that it holds of the warp's Lines by
+// rows.
+struct RotatingTiles {
+    RotationTile d_hidden;
+    Packed kept[2][2][ROTATING_THREADS];  // for each of a lane's two rows: 16 bytes of gate, and of up
+    RotationTile d_gate, d_up, hidden;
+};
+
 template <Sweep SWEEP>
-static __global__ void __launch_bounds__(ROTATING_THREADS, 4)
-    swiglu_rotating_kernel(Tensor d_gate_up, Tensor hidden, const bf16 *d_hidden, Operand kept) {
+static __global__ void __launch_bounds__(ROTATING_THREADS, 2)
+    swiglu_rotating_kernel(const __grid_constant__ Tensor d_gate_up, const __grid_constant__ Tensor hidden,
+                           const bf16 *d_hidden, Operand kept) {
     using Kept = KeptPlace<FORMAT_INT8_BLOCKS>;
-    __shared__ RotationTile d_gate, d_up, again;
-    const TilePlace place(SWEEP, ROTATION);
-    if (place.row >= hidden.rows) return;
-    const unsigned width = hidden.columns, column = place.column + fill_vector() * VECTOR;
-    Packed d[FILL_TURNS], gate[FILL_TURNS], up[FILL_TURNS];
-    UNROLLED for (int turn = 0; turn < FILL_TURNS; turn++) {
-        const Kept at = {kept, (unsigned)min(place.row + fill_row(turn), hidden.rows - 1), column, width};
-        d[turn] = load_packed(d_hidden + (size_t)at.row * width + column), gate[turn] = at.load(0),
-        up[turn] = at.load(1);
+    RotatingTiles &s = shared_memory<RotatingTiles>();
+    const unsigned lane = threadIdx.x % WARP, width = hidden.columns;
+    uint32_t next_maxima[2][2] = {};
+    auto exists = [&](TilePlace place) { return place.row + RotationTile::first_row() < hidden.rows; };
+    auto start_loading = [&](TilePlace place) {
+        if (!exists(place)) return;
+        UNROLLED for (int i = 0; i < 4; i++) {
+            const int row = RotationTile::first_row() + 4 * i + lane / 8;
+            copy_async<16>(&s.d_hidden.at(row, lane % 8),
+                           d_hidden + (size_t)(place.row + row) * width + (place.column + lane % 8 * VECTOR), true);
+            const Kept at = {kept, place.row + RotationTile::first_row() + lane / 4 + 8 * (i / 2),
+                             place.column + lane % 4 * 16, width};
+            copy_async<16>(&s.kept[i / 2][i % 2][threadIdx.x], (const int8_t *)kept.data + at.value(i % 2), true);
+            next_maxima[i / 2][i % 2] = ((const uint16_t *)kept.scales)[at.scale(i % 2)];
+        }
+        commit_copies();
+    };
+
+    TilePlace next(SWEEP, hidden, blockIdx.x);
+    start_loading(next);
+    for (unsigned number = blockIdx.x; next.row < hidden.rows;) {
+        const TilePlace place = next;
+        const int row = place.row + RotationTile::first_row(), top = place.row + RotationTile::top_of_half();
+        const int column = place.column + RotationTile::first_column();
+        const LinesPlace<SWEEP, FORM_BY_ROWS> rows_of_gate(d_gate_up, row, place.column, exists(place));
+        const LinesPlace<SWEEP, FORM_BY_COLUMNS> columns[] = {
+            {d_gate_up, column, top}, {d_gate_up, (int)width + column, top}, {hidden, column, top}};
+
+        Packed d[4], gate[4], up[4];
+        wait_copies();
+        __syncthreads();  // also, all have read the results of the tile before
+        UNROLLED for (int i = 0; i < 4; i++) {
+            const Bytes of_gate = ((const Bytes *)&s.kept[i / 2][0][threadIdx.x])[i % 2];
+            const Bytes of_up = ((const Bytes *)&s.kept[i / 2][1][threadIdx.x])[i % 2];
+            gate[i] = {of_gate.x, of_gate.y, next_maxima[i / 2][0], 0};
+            up[i] = {of_up.x, of_up.y, next_maxima[i / 2][1], 0};
+            d[i] = s.d_hidden.in_rows(i);
+        }
+        __syncwarp();
+        start_loading(next = TilePlace(SWEEP, hidden, number += gridDim.x));
+
+        if (exists(place)) {
+            Lines d_gate, d_up;
+            UNROLLED for (int i = 0; i < 4; i++) {
+                const Gradients result = gradients_of(unpack(d[i]), Kept::values_of(gate[i]), Kept::values_of(up[i]));
+                s.d_gate.in_rows(i) = result.d_gate, s.d_up.in_rows(i) = result.d_up;
+                s.hidden.in_rows(i) = result.hidden;
+                d_gate.put(i, result.d_gate), d_up.put(i, result.d_up);
+            }
+            auto rows_of_up = rows_of_gate;
+            rows_of_up.position += width;
+            rows_of_gate.take(d_gate), rows_of_up.take(d_up);
+        }
+        __syncthreads();
+        if (top >= hidden.rows) continue;
+        columns[0].take(s.d_gate.columns()), columns[1].take(s.d_up.columns()), columns[2].take(s.hidden.columns());
     }
-    UNROLLED for (int turn = 0; turn < FILL_TURNS; turn++) {
-        const Gradients result = gradients_of(unpack(d[turn]), Kept::values_of(gate[turn]), Kept::values_of(up[turn]));
-        const int row = fill_row(turn), vector = fill_vector();
-        d_gate.at(row, vector) = result.d_gate, d_up.at(row, vector) = result.d_up,
-                       again.at(row, vector) = result.hidden;
-    }
-    __syncthreads();
-    d_gate.by_rows<SWEEP>(d_gate_up, place.row, place.column);
-    d_up.by_rows<SWEEP>(d_gate_up, place.row, width + place.column);
-    d_gate.by_columns<SWEEP>(d_gate_up, place.row, place.column);
-    d_up.by_columns<SWEEP>(d_gate_up, place.row, width + place.column);
-    again.by_columns<SWEEP>(hidden, place.row, place.column);
 }
 
 template <typename Kernel>
@@ -183,7 +227,7 @@ void swiglu_backward(Tensor *d_gate_up, Tensor *hidden_again, const floatX *d_hi
     if (casts_by_columns_to(d_gate_up, FORMAT_INT8)) {
         clear_scales(out, out.ready), clear_scales(again, again.ready);
         for (auto kernel : {swiglu_rotating_kernel<MEASURE>, swiglu_rotating_kernel<CAST>}) {
-            launch(kernel, TilePlace::grid(rows, width, ROTATION), ROTATING_THREADS, 0, out, again, d_hidden, kept);
+            launch(kernel, 2 * usable_sms(), ROTATING_THREADS, sizeof(RotatingTiles), out, again, d_hidden, kept);
         }
     } else if (casts) {
         for (auto kernel : {swiglu_maxima_kernel, swiglu_casting_kernel}) {

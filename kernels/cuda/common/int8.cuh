@@ -22,6 +22,14 @@ DEVICE Floats unpack_int8(Bytes bytes) {
     return x;
 }
 
+// 1 / scale, rounded to nearest. Any finite int8_scale() is in the range where __frcp_rn() computes just this, and its
+// branch for other numbers would keep the compiler from interleaving the work around it.
+DEVICE float inverse_of_scale(float scale) {
+    float guess;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(scale));
+    return fmaf(guess, fmaf(-scale, guess, 1), guess);
+}
+
 // Unlike fmaxf(), it keeps a NaN.
 DEVICE float larger_magnitude(float largest, float x) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(fabsf(x)));
@@ -62,7 +70,7 @@ DEVICE void cast_row(int8_t *out, float *scale, const Packed (&vectors)[N], int 
         row_scale = int8_scale(largest * 0.125f);
         if (threadIdx.x == 0 && count > 0) *scale = row_scale;
     }
-    const float multiplier = __frcp_rn(row_scale) * 0.125f;
+    const float multiplier = inverse_of_scale(row_scale) * 0.125f;
     UNROLLED for (int v = 0; v < N; v++) {
         const int column = (threadIdx.x + v * blockDim.x) * VECTOR;
         if (out && column < count) *(Bytes *)(out + column) = pack_int8(rotated[v], multiplier);

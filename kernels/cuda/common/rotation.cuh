@@ -20,33 +20,50 @@ struct TilePlace {
     __device__ TilePlace(Sweep sweep, int block_columns)
         : row(((sweep == MEASURE ? gridDim.z - 1 - blockIdx.z : blockIdx.z) * STACK + blockIdx.x) * TALL),
           column(blockIdx.y * block_columns) {}
+
+    // Single tiles in the same order, for blocks that take one after another. Past the last, `row` is x's end.
+    __device__ TilePlace(Sweep sweep, const Tensor &x, unsigned number) : row(x.rows), column(0) {
+        const unsigned down = CEIL_DIV(x.rows, TALL), across = x.columns / ROTATION;
+        if (number >= down * across) return;
+        if (sweep == MEASURE) number = down * across - 1 - number;
+        const unsigned first = number / (STACK * across) * STACK, height = min(STACK, down - first);
+        number -= first * across;
+        row = (first + number % height) * TALL, column = number / height * ROTATION;
+    }
 };
 
 // A warp's 16 lines, one block of each, in bf16. Lane 4 g + c holds values [16 c, 16 c + 16) of the lines g and g + 8.
 struct Lines {
     uint32_t pairs[2][8];
 
-    __device__ void times(float *d, int j, uint32_t b0, uint32_t b1, uint32_t mask = ~0u) const {
-        const uint32_t a[] = {pairs[0][2 * j] & mask, pairs[1][2 * j] & mask, pairs[0][2 * j + 1] & mask,
-                              pairs[1][2 * j + 1] & mask};
+    __device__ void put(int i, Packed vector) {
+        uint32_t *to = pairs[i / 2] + 4 * (i % 2);
+        to[0] = vector.x, to[1] = vector.y, to[2] = vector.z, to[3] = vector.w;
+    }
+
+    // The tensor cores take 8 values of one line as they lie. Bit 1 of their index selects between d[0..1] and d[2..3].
+    __device__ void times(float *d, int line, int bit_3, uint32_t b0, uint32_t b1, uint32_t mask = ~0u) const {
+        const uint32_t *own = pairs[line] + 4 * bit_3,
+                       a[] = {own[0] & mask, own[1] & mask, own[2] & mask, own[3] & mask};
         warp_product(d, a, b0, b1);
     }
 
-    // H is a product of smaller such matrices, one for each group of an index's bits. The tensor cores take bits 0, 1,
-    // 4 and 5, and sums and differences take bits 2 and 3.
-    __device__ void rotate(float (&values)[2][16]) const {
+    // H is a product of smaller such matrices, one for each group of an index's bits. The tensor cores take bits 0, 2,
+    // 4 and 5, and sums and differences take bits 1 and 3.
+    __device__ void rotate(float (&values)[16], int line) const {
         const int g = threadIdx.x % WARP / 4, c = threadIdx.x % 4;
         const float eighth = __popc(c & g / 2) % 2 ? -0.125f : 0.125f;
         const uint32_t h = pack_pair(eighth, g % 2 ? -eighth : eighth);
-        UNROLLED for (int bit_1 = 0; bit_1 < 2; bit_1++) {
-            float d[4][4] = {};
-            UNROLLED for (int j = 0; j < 4; j++) times(d[j], j, h, bit_1 ? h ^ 0x80008000 : h);
-            UNROLLED for (int i = 0; i < 4; i++) {
-                const float sums[] = {d[0][i] + d[1][i], d[2][i] + d[3][i]};
-                const float differences[] = {d[0][i] - d[1][i], d[2][i] - d[3][i]};
-                float *out = values[i / 2] + 2 * bit_1 + i % 2;
-                out[0] = sums[0] + sums[1], out[4] = differences[0] + differences[1];
-                out[8] = sums[0] - sums[1], out[12] = differences[0] - differences[1];
+        UNROLLED for (int bit_2 = 0; bit_2 < 2; bit_2++) {
+            float d[2][4] = {};
+            UNROLLED for (int bit_3 = 0; bit_3 < 2; bit_3++)
+                times(d[bit_3], line, bit_3, h, bit_2 ? h ^ 0x80008000 : h);
+            UNROLLED for (int i = 0; i < 2; i++) {
+                const float sums[] = {d[0][i] + d[0][i + 2], d[1][i] + d[1][i + 2]};
+                const float differences[] = {d[0][i] - d[0][i + 2], d[1][i] - d[1][i + 2]};
+                float *out = values + 4 * bit_2 + i;
+                out[0] = sums[0] + sums[1], out[2] = differences[0] + differences[1];
+                out[8] = sums[0] - sums[1], out[10] = differences[0] - differences[1];
             }
         }
     }
@@ -54,20 +71,25 @@ struct Lines {
     // The magnitude_bits() of the scale that this block needs: of line g where c is 0, and else of line g + 8.
     __device__ uint32_t scale_bits() const {
         constexpr uint32_t EIGHTHS = 0x3e003e00, MAGNITUDES = 0x7fff7fff;
-        float bounds[4] = {};
-        UNROLLED for (int j = 0; j < 4; j++) times(bounds, j, EIGHTHS, EIGHTHS, MAGNITUDES);
-        return magnitude_bits(int8_scale(threadIdx.x % 4 ? bounds[2] : bounds[0]));
+        float d[2][4] = {};
+        UNROLLED for (int i = 0; i < 4; i++) times(d[i % 2], i % 2, i / 2, EIGHTHS, EIGHTHS, MAGNITUDES);
+        return magnitude_bits(int8_scale(threadIdx.x % 4 ? d[1][0] + d[1][2] : d[0][0] + d[0][2]));
+    }
+
+    // By scale_bits(). `scales` are those of the 16 lines.
+    static __device__ void raise_scales(float *scales, uint32_t bits) {
+        const int g = threadIdx.x % WARP / 4, c = threadIdx.x % 4;
+        if (c < 2) atomicMax((unsigned *)scales + g + 8 * c, bits);
     }
 
     // To the lines from `first_line` on of a copy in FORM, from `position` on. `scales` are those of the lane's lines.
     template <Sweep SWEEP, unsigned FORM>
     __device__ void cast(void *copy, int length, int first_line, int position, const float (&scales)[2]) const {
         const int g = threadIdx.x % WARP / 4, c = threadIdx.x % 4;
-        float values[2][16];
-        rotate(values);
-        UNROLLED for (int half = 0; half < 2; half++) {
-            const size_t index = (size_t)(first_line + g + 8 * half) * length + position + 16 * c;
-            float multiplier = __frcp_rn(scales[half]), *v = values[half];
+        UNROLLED for (int line = 0; line < 2; line++) {
+            const size_t index = (size_t)(first_line + g + 8 * line) * length + (position + 16 * c);
+            float multiplier = inverse_of_scale(scales[line]), v[16];
+            rotate(v, line);
             if constexpr (SWEEP == CAST_WITH_DITHER) {
                 uint32_t draw = random_bits(FORM, index / 16);
                 UNROLLED for (int i = 0; i < 16; i++) v[i] = fmaf(v[i], multiplier, next_dither(&draw));
@@ -77,20 +99,30 @@ struct Lines {
                                                   four_int8(v + 8, multiplier), four_int8(v + 12, multiplier)};
         }
     }
+};
 
-    // They are the lines from `first_line` on of x's copy in FORM, from `position` on.
-    // JOINED: the same launch wrote the scales, so they cannot be read through the read-only cache.
-    template <Sweep SWEEP, unsigned FORM, bool JOINED = false>
-    __device__ void finish(const Tensor &x, int first_line, int position) const {
-        const Operand &to = FORM == FORM_BY_ROWS ? x.by_rows : x.by_columns;
-        const int g = threadIdx.x % WARP / 4, c = threadIdx.x % 4, length = FORM == FORM_BY_ROWS ? x.columns : x.rows;
+// Where a warp's Lines belong: those from `first_line` on of x's copy in FORM, from `position` on. It starts loading
+// their scales, so the earlier it is made, the less a cast waits.
+template <Sweep SWEEP, unsigned FORM>
+struct LinesPlace {
+    const Tensor &x;
+    int first_line, position;
+    float scales[2];
+
+    __device__ const Operand &copy() const { return FORM == FORM_BY_ROWS ? x.by_rows : x.by_columns; }
+
+    __device__ LinesPlace(const Tensor &x, int first_line, int position, bool exists = true)
+        : x(x), first_line(first_line), position(position), scales() {
+        const float *own = copy().scales + first_line + threadIdx.x % WARP / 4;
+        if (SWEEP != MEASURE && exists) scales[0] = own[0], scales[1] = own[8];
+    }
+
+    __device__ void take(const Lines &lines) const {
         if constexpr (SWEEP == MEASURE) {
-            const uint32_t bits = scale_bits();
-            if (c < 2) atomicMax((unsigned *)to.scales + first_line + g + 8 * c, bits);
+            Lines::raise_scales(copy().scales + first_line, lines.scale_bits());
         } else {
-            const float *own = to.scales + first_line + g;
-            const float scales[] = {JOINED ? own[0] : __ldg(own), JOINED ? own[8] : __ldg(own + 8)};
-            cast<SWEEP, FORM>(to.data, length, first_line, position, scales);
+            lines.cast<SWEEP, FORM>(copy().data, FORM == FORM_BY_ROWS ? x.columns : x.rows, first_line, position,
+                                    scales);
         }
     }
 };
@@ -139,33 +171,44 @@ struct RotationTile {
     // Permuted so that neither way of reading meets a bank conflict.
     __device__ Packed &at(int row, int vector) { return vectors[row][vector ^ (row % 2 + row / 16 % 4 * 2)]; }
 
+    // A warp takes 16 whole rows, and 16 columns of the upper or the lower half.
+    static __device__ int first_row() { return threadIdx.x / WARP * 16; }
+    static __device__ int first_column() { return threadIdx.x / WARP % 4 * 16; }
+    static __device__ int top_of_half() { return threadIdx.x / WARP / 4 * ROTATION; }
+
+    // Vector i of the lane's part of the warp's rows. It is Lines::pairs[i / 2] from 4 (i % 2) on.
+    __device__ Packed &in_rows(int i) {
+        return at(first_row() + threadIdx.x % WARP / 4 + 8 * (i / 2), 2 * (threadIdx.x % 4) + i % 2);
+    }
+
+    __device__ Lines rows() {
+        Lines lines;
+        UNROLLED for (int i = 0; i < 4; i++) lines.put(i, in_rows(i));
+        return lines;
+    }
+
+    // A transposed 8 x 8 matrix gives lane 4 g + c its rows 2 c and 2 c + 1. Those of matrix p are the tile's rows
+    // 16 c + 2 p and the next.
+    __device__ Lines columns() {
+        const int lane = threadIdx.x % WARP;
+        Lines lines;
+        UNROLLED for (int i = 0; i < 4; i++) {
+            const int p = 4 * (i % 2) + lane / 8, row = top_of_half() + lane % 8 / 2 * 16 + 2 * p + lane % 2;
+            load_matrices<true>(lines.pairs[i / 2] + 4 * (i % 2), &at(row, first_column() / VECTOR + i / 2));
+        }
+        return lines;
+    }
+
     // The tile lies at (row, column) of x.
     template <Sweep SWEEP>
     __device__ void by_rows(const Tensor &x, int row, int column) {
-        const int first = threadIdx.x / WARP * 16, g = threadIdx.x % WARP / 4, c = threadIdx.x % 4;
-        if (row + first >= x.rows) return;
-        Lines lines;
-        UNROLLED for (int i = 0; i < 4; i++) {
-            const Packed vector = at(first + g + 8 * (i / 2), 2 * c + i % 2);
-            uint32_t *to = lines.pairs[i / 2] + 4 * (i % 2);
-            to[0] = vector.x, to[1] = vector.y, to[2] = vector.z, to[3] = vector.w;
-        }
-        lines.finish<SWEEP, FORM_BY_ROWS>(x, row + first, column);
+        if (row + first_row() < x.rows) LinesPlace<SWEEP, FORM_BY_ROWS>(x, row + first_row(), column).take(rows());
     }
 
-    template <Sweep SWEEP, bool JOINED = false>
+    template <Sweep SWEEP>
     __device__ void by_columns(const Tensor &x, int row, int column) {
-        const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, top = warp / 4 * ROTATION,
-                  first = warp % 4 * 16;
-        if (row + top >= x.rows) return;
-        // A transposed 8 x 8 matrix gives lane 4 g + c its rows 2 c and 2 c + 1. Those of matrix p are the tile's rows
-        // 16 c + 2 p and the next.
-        Lines lines;
-        UNROLLED for (int i = 0; i < 4; i++) {
-            const int p = 4 * (i % 2) + lane / 8, tile_row = top + lane % 8 / 2 * 16 + 2 * p + lane % 2;
-            load_matrices<true>(lines.pairs[i / 2] + 4 * (i % 2), &at(tile_row, first / VECTOR + i / 2));
-        }
-        lines.finish<SWEEP, FORM_BY_COLUMNS, JOINED>(x, column + first, row + top);
+        if (row + top_of_half() >= x.rows) return;
+        LinesPlace<SWEEP, FORM_BY_COLUMNS>(x, column + first_column(), row + top_of_half()).take(columns());
     }
 };
 

@@ -49,39 +49,49 @@ struct StripTiles {
     static __device__ int top(int down = 0) { return (blockIdx.x * DOWN + down) * TALL; }
     static __device__ int left(int across = 0) { return (blockIdx.y * ACROSS + across) * ROTATION; }
 
-    // Calls visit(vector, row, column) for the thread's share of the tiles' vectors, where x has them.
-    template <typename Visit>
-    __device__ void for_each_vector(const Tensor &x, Visit visit) {
-        UNROLLED for (int i = 0; i < DOWN * FILL_TURNS * ACROSS; i++) {
-            const int down = i / (FILL_TURNS * ACROSS), row = fill_row(i / ACROSS % FILL_TURNS), across = i % ACROSS;
-            if (top(down) + row >= x.rows || left(across) >= x.columns) continue;
-            visit(tiles[down][across].at(row, fill_vector()), top(down) + row, left(across) + fill_vector() * VECTOR);
-        }
+    // A thread fills one vector of each tile in each of ROWS rows.
+    static constexpr int ROWS = DOWN * FILL_TURNS;
+    static __device__ int own_row(int i) { return top() + fill_row(i); }
+    static __device__ int own_column(int across) { return left(across) + fill_vector() * VECTOR; }
+    __device__ Packed &own(int i, int across) {
+        return tiles[i / FILL_TURNS][across].at(fill_row(i % FILL_TURNS), fill_vector());
     }
 
-    // From a matrix of x's shape. A thread may then read its own vectors.
+    // From a matrix of x's shape, and zeros past its edges. A thread may then read its own vectors.
     __device__ void load(const Tensor &x, const bf16 *from) {
-        for_each_vector(x, [&](Packed &vector, int row, int column) {
-            copy_async<16>(&vector, from + (size_t)row * x.columns + column, true);
-        });
+        UNROLLED for (int i = 0; i < ROWS; i++) {
+            const bf16 *row = from + (size_t)min(own_row(i), x.rows - 1) * x.columns;
+            UNROLLED for (int across = 0; across < ACROSS; across++) {
+                const int column = own_column(across);
+                copy_async<16>(&own(i, across), row + min(column, x.columns - VECTOR),
+                               own_row(i) < x.rows && column < x.columns);
+            }
+        }
         commit_copies();
         wait_copies();
-    }
-
-    template <Sweep SWEEP>
-    __device__ void sweep(const Tensor &x) {
-        UNROLLED for (int i = 0; i < DOWN * ACROSS; i++) {
-            if (left(i / DOWN) < x.columns)
-                tiles[i % DOWN][i / DOWN].template by_columns<SWEEP, true>(x, top(i % DOWN), left(i / DOWN));
-        }
     }
 
     // The scales must have been cleared.
     template <Sweep SWEEP = CAST>
     __device__ void cast(const Tensor &x) {
+        static_assert(ACROSS == 2);
+        auto place = [&](int across) { return min(left(across), x.columns - ROTATION) + RotationTile::first_column(); };
+        const int first = top() + RotationTile::top_of_half();
         __syncthreads();
-        sweep<MEASURE>(x);
+        UNROLLED for (int across = 0; across < ACROSS; across++) {
+            uint32_t bits = 0;
+            UNROLLED for (int down = 0; down < DOWN; down++) bits =
+                max(bits, tiles[down][across].columns().scale_bits());
+            Lines::raise_scales(x.by_columns.scales + place(across), bits);  // the zeros past the edge raise nothing
+        }
         wait_for_strip();
-        sweep<SWEEP>(x);
+        LinesPlace<SWEEP, FORM_BY_COLUMNS> places[] = {{x, place(0), first}, {x, place(1), first}};
+        UNROLLED for (int down = 0; down < DOWN; down++) {
+            UNROLLED for (int across = 0; across < ACROSS; across++) {
+                if (left(across) < x.columns && places[across].position < x.rows)
+                    places[across].take(tiles[down][across].columns());
+                places[across].position += TALL;
+            }
+        }
     }
 };

@@ -1,6 +1,8 @@
 // SwiGLU on one vector of a row. Its own kernels and the product's epilogues share this, and so their bits.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/cuda/common/int8.cuh"
 
 DEVICE Packed swiglu_of(Packed packed_gate, Packed up) {
@@ -40,34 +42,46 @@ struct KeptPlace {
         return (size_t)(2 * row + half) * CEIL_DIV(width, BLOCK) + column / BLOCK;
     }
 
-    // The whole warp calls it, with a block in each LANES lanes. A vector that does not exist is zeros.
-    __device__ void store(Packed gate, Packed up, bool exists) const {
-        if constexpr (FORMAT == FORMAT_FLOATX) {
-            if (exists)
-                *(Packed *)((bf16 *)kept.data + value(0)) = gate, *(Packed *)((bf16 *)kept.data + value(1)) = up;
-        } else {
+    // Rounding is apart from storing, so that the work on several vectors can overlap. In 8 bits a vector becomes its
+    // bytes and then its scale, as they are kept. The whole warp calls it, with a block in each LANES lanes. A vector
+    // that does not exist is zeros.
+    static __device__ void round(Packed &gate, Packed &up) {
+        if constexpr (FORMAT != FORMAT_FLOATX) {
             Maximum of_gate, of_up;
             of_gate.see(gate), of_up.see(up);
             uint32_t both = of_gate.bits() | of_up.bits() >> 16;
             UNROLLED for (int distance = LANES / 2; distance > 0; distance /= 2) {
                 both = __vmaxu2(both, __shfl_xor_sync(~0u, both, distance));
             }
-            if (exists) cast(0, gate, __uint_as_float(both & 0xffff0000)), cast(1, up, __uint_as_float(both << 16));
+            gate = cast(gate, __uint_as_float(both & 0xffff0000)), up = cast(up, __uint_as_float(both << 16));
         }
     }
 
-    __device__ void cast(int half, Packed values, float maximum) const {
-        uint8_t *to = (uint8_t *)kept.data + value(half);
+    static __device__ Packed cast(Packed values, float maximum) {
         if constexpr (FORMAT == FORMAT_E4M3_BLOCKS) {
-            store_bytes(to, cast_vector(values, e4m3_multiplier(maximum)));
-            if (column % BLOCK == 0) kept.scales[scale(half)] = e4m3_scale(maximum);
+            const Bytes bytes = cast_vector(values, e4m3_multiplier(maximum));
+            return {bytes.x, bytes.y, __float_as_uint(e4m3_scale(maximum)), 0};
+        }
+        const Bytes bytes = pack_int8(unpack(values), inverse_of_scale(int8_scale(maximum)));
+        return {bytes.x, bytes.y, __float_as_uint(maximum) >> 16, 0};
+    }
+
+    __device__ void store(int half, Packed rounded) const {
+        if constexpr (FORMAT == FORMAT_FLOATX) {
+            *(Packed *)((bf16 *)kept.data + value(half)) = rounded;
         } else {
-            store_bytes(to, pack_int8(unpack(values), __frcp_rn(int8_scale(maximum))));
-            if (column % BLOCK == 0) ((uint16_t *)kept.scales)[scale(half)] = __float_as_uint(maximum) >> 16;
+            using Scale = std::conditional_t<FORMAT == FORMAT_E4M3_BLOCKS, uint32_t, uint16_t>;
+            store_bytes((uint8_t *)kept.data + value(half), {rounded.x, rounded.y});
+            if (column % BLOCK == 0) ((Scale *)kept.scales)[scale(half)] = (Scale)rounded.z;
         }
     }
 
-    // Loading is apart from unpacking, so that several loads can be in flight. In 8 bits: the bytes, then the scale.
+    __device__ void round_and_store(Packed gate, Packed up, bool exists) const {
+        round(gate, up);
+        if (exists) store(0, gate), store(1, up);
+    }
+
+    // Loading is apart from unpacking, so that several loads can be in flight.
     __device__ Packed load(int half) const {
         if constexpr (FORMAT == FORMAT_FLOATX) return load_packed((const bf16 *)kept.data + value(half));
         const Bytes bytes = *(const Bytes *)((const uint8_t *)kept.data + value(half));

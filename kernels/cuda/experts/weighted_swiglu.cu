@@ -27,7 +27,7 @@ static __global__ void forward_kernel(bf16 *hidden, Operand kept, const bf16 *ga
     if (exists && hidden) {
         *(Packed *)(hidden + (size_t)at.row * width + at.column) = weighted_swiglu_of(gate, up, weights[at.row]);
     }
-    if constexpr (KEPT != FORMAT_FLOATX) place.store(gate, up, exists);
+    if constexpr (KEPT != FORMAT_FLOATX) place.round_and_store(gate, up, exists);
 }
 
 template <Format KEPT>

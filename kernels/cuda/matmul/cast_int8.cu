@@ -84,8 +84,10 @@ static __global__ void __launch_bounds__(ROTATING_THREADS, SWEEP == MEASURE ? 3 
     if (top >= x.rows || left >= x.columns) return;
     ByteSquare square;
     square.load_from(x, top, left);
-    UNROLLED for (int group = 0; group < 4; group++) {
-        square.columns(group).finish<SWEEP, FORM_BY_COLUMNS>(x, left + 16 * group, top);
+#pragma unroll 1
+    for (int group = 0; group < 4; group++) {
+        const LinesPlace<SWEEP, FORM_BY_COLUMNS> lines(x, left + 16 * group, top);
+        lines.take(square.columns(group));
     }
 }
 

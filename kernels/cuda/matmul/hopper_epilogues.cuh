@@ -89,25 +89,32 @@ struct Finisher {
             });
     }
 
-    // Half a warp takes a row.
+    // Half a warp takes two rows at a time.
     template <Format KEPT>
     DEVICE void swiglu_rows(int top, int left) {
+        constexpr int STRIDE = FINISHING_WARPS * BATCH;
+        static_assert(BATCH == 4);
         const unsigned width = ending.columns, vector = lane % 16, column = left + vector * VECTOR;
-        auto weight_of = [&](int r) {
-            return WEIGHTED && top + r < bottom ? __ldg(ending.weights.values + top + r) : 0;
-        };
-        float next_weight = weight_of(2 * warp + lane / 16);
-        for (int r = 2 * warp + lane / 16; r < (WEIGHTED ? min(TILE_M, bottom - top) : TILE_M);
-             r += 2 * FINISHING_WARPS) {
-            const unsigned row = top + r;
-            const float weight = next_weight;
-            next_weight = weight_of(r + 2 * FINISHING_WARPS);
-            const bool exists = row < bottom && column < width;
-            Packed gate = {}, up = {};
-            if (exists) gate = tile.at(r, vector), up = tile.at(r, 16 + vector);
-            const Packed hidden = WEIGHTED ? weighted_swiglu_of(gate, up, weight) : swiglu_of(gate, up);
-            KeptPlace<KEPT>{ending.gate_up, row, column, width}.store(gate, up, exists);
-            if (exists && ending.out) store(ending.out + (size_t)row * width + column, hidden, of_out);
+        const int rows = min(TILE_M, bottom - top), own = lane / 16;
+        auto weight_of = [&](int r) { return WEIGHTED && r < rows ? __ldg(ending.weights.values + top + r) : 0; };
+        float next_weights[] = {weight_of(warp * BATCH + own), weight_of(warp * BATCH + own + 2)};
+#pragma unroll 1
+        for (int first = warp * BATCH; first < rows; first += STRIDE) {
+            Packed gate[2] = {}, up[2] = {}, hidden[2];
+            UNROLLED for (int i = 0; i < 2; i++) {
+                const int r = first + own + 2 * i;
+                if (column < width) gate[i] = tile.at(r, vector), up[i] = tile.at(r, 16 + vector);
+                hidden[i] = WEIGHTED ? weighted_swiglu_of(gate[i], up[i], next_weights[i]) : swiglu_of(gate[i], up[i]);
+                next_weights[i] = weight_of(r + STRIDE);
+                KeptPlace<KEPT>::round(gate[i], up[i]);
+            }
+            UNROLLED for (int i = 0; i < 2; i++) {
+                const unsigned row = top + first + own + 2 * i;
+                if (row >= bottom || column >= width) continue;
+                const KeptPlace<KEPT> at = {ending.gate_up, row, column, width};
+                at.store(0, gate[i]), at.store(1, up[i]);
+                if (ending.out) store(ending.out + (size_t)row * width + column, hidden[i], of_out);
+            }
         }
     }
 

@@ -119,21 +119,30 @@ struct Multiplier {
         UNROLLED for (uint32_t &sum : d) pin(sum);
     }
 
-    // One stage's products stay in flight while the next one's are started. `meanwhile` runs under the last one's.
-    template <Format FORMAT, bool A_STRIDED, bool B_STRIDED, typename Meanwhile>
-    DEVICE void multiply(int turns, Meanwhile meanwhile) {
-        int before = 0;
-        for (int turn = 0; turn < turns; turn++, before = ring.stage, ring.next()) {
+    // One stage's products stay in flight while the next one's are started. The tensor cores wait for whatever is done
+    // between two tiles, so other work goes under the first stage's products and under the last one's.
+    template <Format FORMAT, bool A_STRIDED, bool B_STRIDED, typename First, typename Last>
+    DEVICE void multiply(int turns, First under_first, Last under_last) {
+        auto start_stage = [&](bool add) {
             s.loaded[ring.stage].wait(ring.parity);
             wgmma_fence();
-            UNROLLED for (int i = 0; i < LINE_BYTES / STEP_BYTES; i++) step<FORMAT, A_STRIDED, B_STRIDED>(i, true);
+            UNROLLED for (int i = 0; i < LINE_BYTES / STEP_BYTES; i++)
+                step<FORMAT, A_STRIDED, B_STRIDED>(i, add || i > 0);
             wgmma_commit();
+        };
+        start_stage(false);
+        under_first();
+        for (int turn = 1; turn < turns; turn++) {
+            const int before = ring.stage;
+            ring.next();
+            start_stage(true);
             wgmma_wait<1>();
-            if (turn > 0) release(before);
+            release(before);
         }
-        meanwhile();
+        under_last();
         settle();
-        release(before);
+        release(ring.stage);
+        ring.next();
     }
 
     // Where the warpgroup's part of a tile is empty. No product keeps its warps in step then, so only those threads
@@ -146,6 +155,7 @@ struct Multiplier {
         }
         __syncwarp();
         barrier_wait(1 + group, 128);
+        UNROLLED for (uint32_t &sum : d) sum = 0, pin(sum);
     }
 
     // An addend's sum is short, so it takes only the steps that it needs.
@@ -177,11 +187,14 @@ struct Multiplier {
         commit_copies();
     }
 
+    DEVICE void await_scales() {
+        wait_copies();
+        barrier_wait(1 + group, 128);
+    }
+
     // Sums 4 j to 4 j + 3 are at columns 8 j + 2 (lane % 4) and the next, of the warp's rows lane / 4 and 8 below.
     DEVICE void scale_integers(int parity) {
         const TileScales &scales = s.scales[group][parity];
-        wait_copies();
-        barrier_wait(1 + group, 128);
         const int row = thread / WARP * 16 + thread % WARP / 4;
         const float of_rows[] = {scales.of_rows[row], scales.of_rows[row + 8]};
         UNROLLED for (int j = 0; j < TILE_N / 8; j++) {
@@ -196,13 +209,14 @@ struct Multiplier {
 
     DEVICE void store(int parity) {
         const int lane = thread % WARP, row = group * PANEL + thread / WARP * 16 + lane % 16;
+        uint32_t pairs[TILE_N / 4];
+        UNROLLED for (int i = 0; i < TILE_N / 4; i++) {
+            pairs[i] = pack_pair(__uint_as_float(d[2 * i]), __uint_as_float(d[2 * i + 1])), pin(pairs[i]);
+        }
         s.tile_taken.wait(parity ^ 1);
+        // The permutation repeats every 8 vectors, so four addresses serve all, and save registers.
         UNROLLED for (int j = 0; j < TILE_N / 16; j++) {
-            uint32_t pairs[4];
-            UNROLLED for (int i = 0; i < 4; i++) {
-                pairs[i] = pack_pair(__uint_as_float(d[8 * j + 2 * i]), __uint_as_float(d[8 * j + 2 * i + 1]));
-            }
-            store_matrices(&s.finished.at(row, 2 * j + lane / 16), pairs);
+            store_matrices(&s.finished.at(row, j % 4 * 2 + lane / 16) + j / 4 * 8, pairs + 4 * j);
         }
         __syncwarp();
         if (lane == 0) s.tile_stored.arrive();
@@ -230,18 +244,19 @@ static __global__ __cluster_dims__(CLUSTER) __maxnreg__(160) void product_kernel
         Multiplier multiplier = {s, warp / 4, (int)threadIdx.x % 128, {}, {}};
         const float scale = FORMAT == FORMAT_E4M3 ? *job.a_scales * *job.b_scales : 1;
         Tiles<GROUPING> tile = {job, s.table};
-        bool exists = GROUPING != DENSE && tile.exist();
-        // An expert's sums are so short that the time between two tiles counts, so the next is found under this one.
-        auto look_ahead = [&] {
-            if constexpr (GROUPING != DENSE) tile.next(), exists = tile.exist();
+        bool exists = tile.exist();
+        auto look_ahead = [&] { tile.next(), exists = tile.exist(); };
+        auto load_scales = [&] {
+            if constexpr (FORMAT == FORMAT_INT8) multiplier.start_loading_scales(tile);
         };
-        for (; GROUPING == DENSE ? tile.exist() : exists; GROUPING == DENSE ? tile.next() : void()) {
+        while (exists) {
             const int parity = tile.parity;
-            UNROLLED for (uint32_t &sum : multiplier.d) sum = 0, pin(sum);
             const bool in_result = tile.top + multiplier.group * PANEL < tile.bottom && tile.left < job.ending.columns;
             if (GROUPING == DENSE || __shfl_sync(~0u, in_result && tile.turns > 0, 0)) {
-                if constexpr (FORMAT == FORMAT_INT8) multiplier.start_loading_scales(tile);
-                multiplier.multiply<FORMAT, A_STRIDED, B_STRIDED>(tile.turns, look_ahead);
+                multiplier.multiply<FORMAT, A_STRIDED, B_STRIDED>(tile.turns, load_scales, [&] {
+                    if constexpr (FORMAT == FORMAT_INT8) multiplier.await_scales();
+                    look_ahead();
+                });
                 if constexpr (FORMAT == FORMAT_INT8) multiplier.scale_integers(parity);
             } else {
                 multiplier.skip(tile.turns);
@@ -364,11 +379,11 @@ static auto kernel_for(const Product &p) {
                                                   : product_kernel<FORMAT, PRODUCT_D_INPUT, GROUPED_ROWS>;
         }
     }
-    // In 8 bits the directions differ only in how an addend lies, and a weight's gradient has none.
-    constexpr Direction OF_WEIGHT = FORMAT == FORMAT_FLOATX ? PRODUCT_D_WEIGHT : PRODUCT_FORWARD;
-    return p.direction == PRODUCT_FORWARD   ? product_kernel<FORMAT, PRODUCT_FORWARD, DENSE>
-           : p.direction == PRODUCT_D_INPUT ? product_kernel<FORMAT, PRODUCT_D_INPUT, DENSE>
-                                            : product_kernel<FORMAT, OF_WEIGHT, DENSE>;
+    // In 8 bits the directions differ only in how an addend lies. A weight's gradient has none, and that is faster.
+    const Direction direction = FORMAT != FORMAT_FLOATX && p.addend.k == 0 ? PRODUCT_D_WEIGHT : p.direction;
+    return direction == PRODUCT_FORWARD   ? product_kernel<FORMAT, PRODUCT_FORWARD, DENSE>
+           : direction == PRODUCT_D_INPUT ? product_kernel<FORMAT, PRODUCT_D_INPUT, DENSE>
+                                          : product_kernel<FORMAT, PRODUCT_D_WEIGHT, DENSE>;
 }
 
 void hopper_product(const Product &p, int sms) {
