@@ -327,10 +327,11 @@ static bool writes_in_place(const Fsdp *fsdp, int unit) {
 }
 
 floatX *fsdp_gradient(Fsdp *fsdp, int unit) {
-    if (writes_in_place(fsdp, unit)) return fsdp->state.shares[unit].gradient;
     Slot *slot = slot_of(fsdp, unit);
-    compute_waits_as(WAIT_OP_NAME, slot->reduced);
-    return slot->gradient;
+    if (is_sharded(fsdp) || fsdp->progress[unit].reductions > 0) {
+        compute_waits_as(WAIT_OP_NAME, slot->reduced);
+    }
+    return writes_in_place(fsdp, unit) ? fsdp->state.shares[unit].gradient : slot->gradient;
 }
 
 static int reductions_due(const Fsdp *fsdp, int unit) {
@@ -346,7 +347,6 @@ static Noise rounding_noise(const Fsdp *fsdp, int unit, int number, size_t first
 TableGradient fsdp_table_gradient(Fsdp *fsdp, int unit) {
     UnitProgress *progress = &fsdp->progress[unit];
     progress->adds_in_place = !is_sharded(fsdp) && progress->reductions > 0;
-    if (progress->adds_in_place) compute_waits_as(WAIT_OP_NAME, slot_of(fsdp, unit)->reduced);
     const Noise noise = rounding_noise(fsdp, unit, progress->reductions + 1, 0);
     return (TableGradient){fsdp_gradient(fsdp, unit), progress->adds_in_place, noise};
 }
