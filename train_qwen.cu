@@ -312,7 +312,7 @@ static void lay_out_common(Model *model, Arena *arena, size_t T) {
 #define HEAD_CHUNK_ROWS 4096
 
 // With one scale, FP8 would lose all unlikely tokens from the head's gradient. INT8 keeps them, by dithering.
-static void lay_out_head(Model *model, size_t T) {
+static void lay_out_head(Model *model, size_t T, bool keeps_cast) {
     const int C = model->config.channels, V = model->config.vocabulary;
     const bool casts = model->weights.table.format == FORMAT_INT8 && V % ROTATION == 0;
     Common *s = &model->common;
@@ -322,17 +322,18 @@ static void lay_out_head(Model *model, size_t T) {
     memory.format = s->head_by_rows.format = casts ? FORMAT_INT8 : FORMAT_FLOATX;
     const TensorRow tensors[] = {
         {&s->chunk, C, 0, IN_HEAD, IN_HEAD, NEVER_KEPT},
-        {&s->logits, V, IN_HEAD, 0, 0, NEVER_KEPT},
+        {&s->logits, V, IN_HEAD, 0, keeps_cast ? IN_HEAD : 0, NEVER_KEPT},
     };
     activations_add_tensors(&memory, tensors, COUNT_OF(tensors));
     if (!casts) return;
-    // The weight's copy is read before the logits' is written, so the two take turns in one buffer.
+    // The weight's copy is read before the logits' is written. So where memory is short the two take turns in one
+    // buffer, and the weight is cast again for each chunk.
     const BufferRow buffers[] = {
-        {&s->head_by_rows.data, (size_t)MAX(C, memory.max_rows) * V, IN_HEAD, NEVER_KEPT},
+        {&s->head_by_rows.data, (size_t)(keeps_cast ? C : MAX(C, memory.max_rows)) * V, IN_HEAD, NEVER_KEPT},
         {(void **)&s->head_by_rows.scales, V * sizeof(float), IN_HEAD, NEVER_KEPT},
     };
     activations_add_buffers(&memory, buffers, COUNT_OF(buffers));
-    s->logits.by_columns = s->head_by_rows;
+    if (!keeps_cast) s->logits.by_columns = s->head_by_rows;
     s->logits.dithers = true;
 }
 
@@ -487,7 +488,7 @@ static void lay_out_model(void *context, Arena *arena, const Sizing *sizing) {
     model->weights.of_model.keeps_casts = sizing->keeps_casts;
     weights_lay_out(&model->weights, arena, sizing->topology, sizing->batch > topology_ranks(&sizing->topology));
     lay_out_common(model, arena, T);
-    lay_out_head(model, T);
+    lay_out_head(model, T, sizing->keeps_casts);
     saved_inputs_begin(&model->inputs, model->config.n_layers, sizing->rows, model->config.channels);
     for (int l = 0; l < model->config.n_layers; l++) {
         lay_out_layer(model, &model->layers[l], sizing, layer_keeps(sizing, l));
@@ -817,8 +818,7 @@ static void delta_net_backward(const Block *b) {
                                    a->projected.plain, convolution.weight, shape, b->pack);
     enter(b, IN_PROJECT_BACKWARD);
     // Two products read `normed`, so its gradient is the sum of two.
-    linear_backward_input(store_into(&s->branch), &a->d_ba, &b->linear[BA]);
-    linear_backward_input(add_into(&s->branch), &a->d_projected, &b->linear[PROJECT]);
+    linear_backward_shared_input(&s->branch, &a->d_projected, &b->linear[PROJECT], &a->d_ba, &b->linear[BA]);
     norm_backward(b, &a->input, MIXER_NORM);
     linear_backward_weight(&b->linear[BA], EPILOGUE_STORE, &a->d_ba, &s->normed);
     linear_backward_weight(&b->linear[PROJECT], EPILOGUE_STORE, &a->d_projected, &s->normed);
@@ -958,6 +958,8 @@ static Head head_begin(Model *model, Pass pass) {
     // the tiny ones, and every layer would inherit that error. So the weight arrives plain, and is cast here.
     head.linear.format[PRODUCT_FORWARD] = head.linear.format[PRODUCT_D_WEIGHT] = s->head_by_rows.format;
     head.linear.weight.by_rows = s->head_by_rows;
+    const bool takes_turns = head.linear.gradient.plain && s->head_by_rows.data == s->logits.by_columns.data;
+    if (s->head_by_rows.data && !takes_turns) prepare(&head.linear.weight, FORM_BY_ROWS);
     return head;
 }
 

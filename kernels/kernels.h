@@ -79,7 +79,9 @@ void cast_int8(const Tensor *x, unsigned forms);
 
 // The same by columns for a weight, which has only its copy by rows: that is turned back, scaled, and rounded to
 // floatX. The first op only raises the scales, so that ranks can share out the rows. The second casts by them.
-void measure_weight_columns(const Tensor *x);
+// Each rank's part of a matrix is small, so the first takes those of a layer at once.
+#define MAX_MEASURED_WEIGHTS 4
+void measure_weight_columns(const Tensor *weights, int count);
 void cast_weight_columns(const Tensor *x);
 
 // out (n) = the largest of n_pieces pieces of n scales. NaN is larger than all. `out` may be the first piece.

@@ -83,12 +83,12 @@ void linear_forward(Result y, Tensor *x, const Linear *linear) {
     matmul(&product);
 }
 
-void linear_backward_input(Result d_x, Tensor *d_y, const Linear *linear) {
+static void backward_input(Result d_x, Tensor *d_y, const Linear *linear, Addend addend) {
     Tensor w = linear->weight;
     Product product = {
         .m = d_y->rows, .n = w.columns, .k = out_width(linear), .direction = PRODUCT_D_INPUT, .result = d_x};
     product.experts = linear->experts;
-    product.addend = adapter_backward_input(d_y, linear);
+    product.addend = addend;
     const bool casts = linear->format[PRODUCT_D_INPUT] != FORMAT_FLOATX;
     if (casts && linear->experts.count > 0) {
         cast_experts_by_columns(&w, linear->experts.count);
@@ -98,6 +98,22 @@ void linear_backward_input(Result d_x, Tensor *d_y, const Linear *linear) {
     product.a = operand_of(d_y, FORM_BY_ROWS, linear->format[product.direction]);
     product.b = operand_of(&w, FORM_BY_COLUMNS, linear->format[product.direction]);
     matmul(&product);
+}
+
+void linear_backward_input(Result d_x, Tensor *d_y, const Linear *linear) {
+    backward_input(d_x, d_y, linear, adapter_backward_input(d_y, linear));
+}
+
+// A product has room for one addend, and adapters need it themselves.
+void linear_backward_shared_input(Tensor *d_x, Tensor *d_y, const Linear *linear, Tensor *d_narrow,
+                                  const Linear *narrow) {
+    if (adapter_width(linear) + adapter_width(narrow) == 0) {
+        backward_input(store_into(d_x), d_y, linear,
+                       (Addend){d_narrow->plain, narrow->weight.plain, out_width(narrow)});
+    } else {
+        linear_backward_input(store_into(d_x), d_narrow, narrow);
+        linear_backward_input(add_into(d_x), d_y, linear);
+    }
 }
 
 void linear_backward_weight(const Linear *linear, Epilogue store_or_add, Tensor *d_y, Tensor *x) {

@@ -28,6 +28,10 @@ void linear_forward(Result y, Tensor *x, const Linear *linear);
 void linear_backward_input(Result d_x, Tensor *d_y, const Linear *linear);                         // d_x = d_y W
 void linear_backward_weight(const Linear *linear, Epilogue store_or_add, Tensor *d_y, Tensor *x);  // dW = d_y^T x
 
+// d_x of two layers that read the same x. The second has few outputs, and is in floatX.
+void linear_backward_shared_input(Tensor *d_x, Tensor *d_y, const Linear *linear, Tensor *d_narrow,
+                                  const Linear *narrow);
+
 // Tells x's next writer that only these layers will read it, in their forward products or for dW. `second` may be NULL.
 Tensor *read_by(Tensor *x, Direction direction, const Linear *first, const Linear *second);
 

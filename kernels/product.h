@@ -44,7 +44,8 @@ static inline Result weighted(Result swiglu, const float *weights, float *d_weig
     return swiglu;
 }
 
-// A second, narrow product in floatX, with the first one's m, n and direction: LoRA's term. There is none if k is 0.
+// A second, narrow product in floatX, with the first one's m, n and direction, such as LoRA's term. There is none if k
+// is 0.
 typedef struct {
     floatX *a, *b;
     int k;

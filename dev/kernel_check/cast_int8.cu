@@ -70,18 +70,29 @@ static void check_casts(int rows, int columns) {
     run_gpu([&] { cast(alone, FORM_BY_ROWS), cast(alone, FORM_BY_COLUMNS); });
     alone.expect_same_as(both, BOTH);
     if (columns <= INT8_WIDEST_ROW) {
-        auto on_weight = [&](void (*op)(const Tensor *)) {
+        // In parts of different heights, as far as it has rows for them.
+        Action measure_weight = [&] {
+            Tensor parts[MAX_MEASURED_WEIGHTS];
+            int count = 0;
+            for (int top = 0; top < rows; top += parts[count++].rows) {
+                Tensor &part = parts[count] = weight.tensor();
+                part.rows = count + 1 < MAX_MEASURED_WEIGHTS ? MIN((count + 1) * ROTATION, rows - top) : rows - top;
+                part.by_rows.data = (int8_t *)part.by_rows.data + (size_t)top * columns, part.by_rows.scales += top;
+            }
+            OP(measure_weight_columns)(parts, count);
+        };
+        Action cast_weight = [&] {
             const Tensor tensor = weight.tensor();
-            op(&tensor);
+            OP(cast_weight_columns)(&tensor);
         };
         fill_normal(weight.column_scales, 0, 0);
-        run_both([&] { cast_rows(), on_weight(OP(measure_weight_columns)), on_weight(OP(cast_weight_columns)); });
+        run_both([&] { cast_rows(), measure_weight(), cast_weight(); });
         expect_twin_bits(weight.by_rows);
         expect_twin_bits(weight.row_scales);
         weight.expect_twins(FORM_BY_COLUMNS);
         time_gpu("rows", cast_rows);
-        time_gpu("weight's scales", [&] { on_weight(measure_weight_columns); });
-        time_gpu("weight", [&] { on_weight(cast_weight_columns); });
+        time_gpu("weight's scales", measure_weight);
+        time_gpu("weight", cast_weight);
     }
     time_gpu("columns", [&] { cast(both, FORM_BY_COLUMNS); });
     time_gpu("dithered", dither);

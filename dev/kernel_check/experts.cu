@@ -188,7 +188,7 @@ static void check_cast(int count, int rows, int columns) {
         matrix.by_rows = operand_in(FORMAT_INT8, stack.by_rows + e * rows * columns, stack.row_scales + e * rows);
         matrix.ready = FORM_BY_ROWS;
         device_zero(matrix.by_columns.scales, columns * sizeof(float), STREAM_COMPUTE);
-        measure_weight_columns(&matrix), cast_weight_columns(&matrix);
+        measure_weight_columns(&matrix, 1), cast_weight_columns(&matrix);
         expect_same_bits(bytes.rows(e * columns, columns), one.by_columns);
         expect_same_bits(scales.rows(e * columns, columns), one.column_scales);
     }

@@ -149,9 +149,9 @@ static void sweep_weight(const Tensor *x, int work) {
     free(values);
 }
 
-void measure_weight_columns(const Tensor *x) {
+void measure_weight_columns(const Tensor *weights, int count) {
     CPU_OP("measure_weight_columns");
-    sweep_weight(x, RAISES_SCALES);
+    for (int i = 0; i < count; i++) sweep_weight(&weights[i], RAISES_SCALES);
 }
 
 void cast_weight_columns(const Tensor *x) {

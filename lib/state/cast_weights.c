@@ -134,6 +134,8 @@ static Range rows_of_unit(const ParameterTable *table, int unit) {
 void cast_measure_columns(const State *state, int unit, uint8_t *bytes) {
     const UnitShape *shape = &state->table->units[unit];
     const Topology *t = &state->topology;
+    Tensor parts[MAX_MEASURED_WEIGHTS];
+    int count = 0;
     for (int i = 0, g = shape->first_cast_group; i < shape->n_cast_groups; i++, g++) {
         const CastGroup *group = &state->table->cast_groups[g], *last = group + (shape->n_cast_groups - 1 - i);
         float *scales = state->column_scales + group->first_column;
@@ -149,8 +151,10 @@ void cast_measure_columns(const State *state, int unit, uint8_t *bytes) {
         part.by_rows = cast_group_operand(state, g, bytes + first * group->columns);
         part.by_rows.scales += first;
         part.by_columns = operand_in(FORMAT_INT8, NULL, scales);
-        measure_weight_columns(&part);
+        if (count == COUNT_OF(parts)) measure_weight_columns(parts, count), count = 0;
+        parts[count++] = part;
     }
+    measure_weight_columns(parts, count);
 }
 
 // ---------------------------------------------------------------------------------------------------------------

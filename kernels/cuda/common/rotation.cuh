@@ -21,14 +21,11 @@ struct TilePlace {
         : row(((sweep == MEASURE ? gridDim.z - 1 - blockIdx.z : blockIdx.z) * STACK + blockIdx.x) * TALL),
           column(blockIdx.y * block_columns) {}
 
-    // Single tiles in the same order, for blocks that take one after another. Past the last, `row` is x's end.
-    __device__ TilePlace(Sweep sweep, const Tensor &x, unsigned number) : row(x.rows), column(0) {
-        const unsigned down = CEIL_DIV(x.rows, TALL), across = x.columns / ROTATION;
-        if (number >= down * across) return;
-        if (sweep == MEASURE) number = down * across - 1 - number;
-        const unsigned first = number / (STACK * across) * STACK, height = min(STACK, down - first);
-        number -= first * across;
-        row = (first + number % height) * TALL, column = number / height * ROTATION;
+    // Single tiles, row by row, for blocks that take one after another. Past the last, `row` is past x's end.
+    __device__ TilePlace(Sweep sweep, const Tensor &x, unsigned number) {
+        const unsigned across = x.columns / ROTATION, count = CEIL_DIV(x.rows, TALL) * across;
+        if (sweep == MEASURE && number < count) number = count - 1 - number;
+        row = number / across * TALL, column = number % across * ROTATION;
     }
 };
 

@@ -73,15 +73,8 @@ void cast_int8(const Tensor *x, unsigned forms) {
 }
 
 // A warp takes a ByteSquare, and needs no shared memory.
-static constexpr int SQUARES_ACROSS = 4;  // in a block, which has two such rows
-
 template <Sweep SWEEP>
-static __global__ void __launch_bounds__(ROTATING_THREADS, SWEEP == MEASURE ? 3 : 2) from_rows_kernel(Tensor x) {
-    const TilePlace place(SWEEP, SQUARES_ACROSS * ROTATION);
-    const int warp = threadIdx.x / WARP;
-    const int top = place.row + warp / SQUARES_ACROSS * ROTATION,
-              left = place.column + warp % SQUARES_ACROSS * ROTATION;
-    if (top >= x.rows || left >= x.columns) return;
+static __device__ void sweep_square(const Tensor &x, int top, int left) {
     ByteSquare square;
     square.load_from(x, top, left);
 #pragma unroll 1
@@ -91,15 +84,47 @@ static __global__ void __launch_bounds__(ROTATING_THREADS, SWEEP == MEASURE ? 3 
     }
 }
 
-template <Sweep SWEEP>
-static void sweep_weight(const char *name, const Tensor *x) {
-    OpScope scope(name, 0, (SWEEP == MEASURE ? 1.0 : 2.0) * elements_of(x));
-    launch(from_rows_kernel<SWEEP>, TilePlace::grid(x->rows, x->columns, SQUARES_ACROSS * ROTATION), ROTATING_THREADS,
-           0, *x);
+static __host__ __device__ unsigned squares_of(const Tensor &x) { return x.rows / ROTATION * (x.columns / ROTATION); }
+
+struct MeasuredWeights {
+    Tensor all[MAX_MEASURED_WEIGHTS];
+};
+
+static __global__ void __launch_bounds__(ROTATING_THREADS, 3)
+    measure_weights_kernel(const __grid_constant__ MeasuredWeights weights) {
+    unsigned square = (blockIdx.x * ROTATING_THREADS + threadIdx.x) / WARP, i = 0;
+    for (; square >= squares_of(weights.all[i]); i++) {
+        if (i + 1 == MAX_MEASURED_WEIGHTS) return;
+        square -= squares_of(weights.all[i]);
+    }
+    const unsigned across = weights.all[i].columns / ROTATION;
+    sweep_square<MEASURE>(weights.all[i], square / across * ROTATION, square % across * ROTATION);
 }
 
-void measure_weight_columns(const Tensor *x) { sweep_weight<MEASURE>("measure_weight_columns", x); }
-void cast_weight_columns(const Tensor *x) { sweep_weight<CAST>("cast_weight_columns", x); }
+void measure_weight_columns(const Tensor *weights, int count) {
+    MeasuredWeights measured = {};
+    size_t squares = 0;
+    for (int i = 0; i < count; i++) measured.all[i] = weights[i], squares += squares_of(weights[i]);
+    OpScope scope("measure_weight_columns", 0, (double)squares * ROTATION * ROTATION);
+    if (squares > 0)
+        launch(measure_weights_kernel, CEIL_DIV(squares * WARP, ROTATING_THREADS), ROTATING_THREADS, 0, measured);
+}
+
+static constexpr int SQUARES_ACROSS = 4;  // in a block, which has two such rows
+
+static __global__ void __launch_bounds__(ROTATING_THREADS, 2) cast_weight_kernel(Tensor x) {
+    const TilePlace place(CAST, SQUARES_ACROSS * ROTATION);
+    const int warp = threadIdx.x / WARP;
+    const int top = place.row + warp / SQUARES_ACROSS * ROTATION,
+              left = place.column + warp % SQUARES_ACROSS * ROTATION;
+    if (top < x.rows && left < x.columns) sweep_square<CAST>(x, top, left);
+}
+
+void cast_weight_columns(const Tensor *x) {
+    OpScope scope("cast_weight_columns", 0, 2.0 * elements_of(x));
+    launch(cast_weight_kernel, TilePlace::grid(x->rows, x->columns, SQUARES_ACROSS * ROTATION), ROTATING_THREADS, 0,
+           *x);
+}
 
 static __global__ void largest_kernel(float *out, const float *pieces, int n_pieces, size_t n) {
     const size_t i = (size_t)blockIdx.x * blockDim.x + threadIdx.x;
