@@ -16,6 +16,7 @@ typedef enum {
     STREAM_UPLOAD,      // optimizer state that lives on the host passes through these three in turn
     STREAM_UPDATE,
     STREAM_DOWNLOAD,
+    STREAM_SPARE,  // runs in the gaps that all others leave
     N_STREAMS
 } Stream;
 

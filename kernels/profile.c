@@ -18,6 +18,7 @@ static long n_begun, n_counted;
 
 void count_launch(void) { launches++; }
 long launches_so_far(void) { return launches; }
+bool is_profiling(void) { return began; }
 
 static OpTotal *total_of(const OpTotal *op) {
     for (OpTotal *total = profile.ops; total < profile.ops + profile.n_ops; total++) {

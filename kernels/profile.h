@@ -29,6 +29,7 @@ typedef struct {
     double host_seconds;  // spent queueing, not waiting for the device
 } Profile;
 
+bool is_profiling(void);
 void profile_start(void);
 void profile_catch_up(void);  // before the host blocks on the device, so that this does not count as queueing
 Profile profile_stop(void);

@@ -16,13 +16,13 @@ static cudaStream_t streams[N_STREAMS];
 static char *workspace_memory;
 static int collective_sms;
 
-// Streams share a few hardware queues, so each is made only when it is first needed. Compute goes last when several
-// have work: it will be waiting for the others next.
+// Streams share a few hardware queues, so each is made only when it is first needed. Compute goes after the transfers
+// when several have work: it will be waiting for them next. A smaller number is a higher priority.
 cudaStream_t cuda_stream(Stream stream) {
     if (streams[stream]) return streams[stream];
     int lowest, highest;
     CUDA_CHECK(cudaDeviceGetStreamPriorityRange(&lowest, &highest));
-    const int priority = stream == STREAM_COMPUTE ? lowest : highest;
+    const int priority = stream == STREAM_SPARE ? lowest : stream == STREAM_COMPUTE ? lowest - 1 : highest;
     CUDA_CHECK(cudaStreamCreateWithPriority(&streams[stream], cudaStreamNonBlocking, priority));
     return streams[stream];
 }

@@ -55,7 +55,7 @@ static void print_op(const OpTotal *op, double step_seconds, double peak_flops, 
 }
 
 void profile_print(Profile profile, const Device *device, const Arena *arena) {
-    const char *streams[N_STREAMS] = {"compute", "collective", "inputs'", "upload", "update", "download"};
+    const char *streams[N_STREAMS] = {"compute", "collective", "inputs'", "upload", "update", "download", "spare"};
     double bandwidth = copy_bandwidth(arena), busy = 0;
     long launches = 0;
     qsort(profile.ops, profile.n_ops, sizeof(OpTotal), by_stream_then_slowest);

@@ -235,7 +235,12 @@ void fsdp_release(Fsdp *fsdp, int unit) {
 // ---------------------------------------------------------------------------------------------------------------
 // Updates. The bus carries both directions at once, so each has a stream, and AdamW a third between them.
 
-static Stream update_stream(const Share *share) { return share->optimizer_on_host ? STREAM_UPDATE : STREAM_COMPUTE; }
+// State on the device is updated in the gaps between the next forward pass's kernels, unless a gather would have to
+// wait for that. A profile times it alone.
+static Stream update_stream(const Fsdp *fsdp, int unit) {
+    if (fsdp->state.shares[unit].optimizer_on_host) return STREAM_UPDATE;
+    return is_sharded(fsdp) || is_profiling() ? STREAM_COMPUTE : STREAM_SPARE;
+}
 
 static Moments moments_from(const Share *share, size_t first) {
     return (Moments){share->m + first, share->v + first, share->low_bits ? share->low_bits + first : NULL};
@@ -249,17 +254,17 @@ static void copy_moments(Moments out, Moments in, size_t count, Stream stream) {
 
 // A piece gets the same stage in every step. So once that stage is free, the piece's last update is home too.
 void fsdp_begin_update(Fsdp *fsdp) {
-    if (fsdp->stage_size == 0) return;
     fsdp->next_stage = 0;
     event_record(fsdp->update_begun, STREAM_COMPUTE);
-    stream_wait(STREAM_UPDATE, fsdp->update_begun);
 }
 
 Piece fsdp_acquire_piece(Fsdp *fsdp, int unit, size_t first, size_t most) {
     const Share *share = &fsdp->state.shares[unit];
-    if (!share->optimizer_on_host) return (Piece){first, most, moments_from(share, first), update_stream(share)};
+    const Stream stream = update_stream(fsdp, unit);
+    stream_wait(stream, fsdp->update_begun);
+    if (!share->optimizer_on_host) return (Piece){first, most, moments_from(share, first), stream};
     const MomentStage *stage = &fsdp->stages[fsdp->next_stage];
-    const Piece piece = {first, MIN(most, fsdp->stage_size), stage->moments, update_stream(share)};
+    const Piece piece = {first, MIN(most, fsdp->stage_size), stage->moments, stream};
     stream_wait(STREAM_UPLOAD, stage->left);
     copy_moments(piece.moments, moments_from(share, first), piece.count, STREAM_UPLOAD);
     event_record(stage->arrived, STREAM_UPLOAD);
@@ -279,12 +284,15 @@ void fsdp_release_piece(Fsdp *fsdp, int unit, const Piece *piece) {
 }
 
 void fsdp_await_update(Fsdp *fsdp, int unit) {
-    if (!fsdp->state.shares[unit].optimizer_on_host) return;
-    compute_waits_as(HOST_WAIT_OP_NAME, fsdp->progress[unit].updated);
+    if (fsdp->state.shares[unit].optimizer_on_host) {
+        compute_waits_as(HOST_WAIT_OP_NAME, fsdp->progress[unit].updated);
+    } else if (!is_sharded(fsdp) && shape_of(fsdp, unit)->n_trained) {
+        stream_wait(STREAM_COMPUTE, fsdp->progress[unit].updated);
+    }
 }
 
 void fsdp_weights_updated(Fsdp *fsdp, int unit) {
-    event_record(fsdp->progress[unit].updated, update_stream(&fsdp->state.shares[unit]));
+    event_record(fsdp->progress[unit].updated, update_stream(fsdp, unit));
     slot_of(fsdp, unit)->unit = -1;
     fsdp->scales_are_current = fsdp->progress[unit].is_cast = fsdp->progress[unit].has_column_scales = false;
     fsdp->has_been_updated = true;

@@ -82,8 +82,8 @@ TableGradient fsdp_table_gradient(Fsdp *fsdp, int unit);  // the same, for embed
 void fsdp_reduce(Fsdp *fsdp, int unit);
 double fsdp_finish_step(Fsdp *fsdp);  // waits for it all, and returns the norm of the whole gradient
 
-// An update: for each unit, take its share piece by piece, and then say that it is whole. One whose optimizer state
-// lives on the host is updated beside the next forward pass, which waits for it in fsdp_acquire().
+// An update: for each unit, take its share piece by piece, and then say that it is whole. It may still be updated
+// beside the next forward pass, which waits for it in fsdp_acquire().
 typedef struct {
     size_t first, count;  // within the share
     Moments moments;      // of those elements, on the device

@@ -22,8 +22,8 @@ def train_with(cpu, tiny_model, tmp_path_factory):
         # Frozen parts have slots of their own, and the lowest layer trains its norms alone.
         frozen = ["--freeze", "*.embed_tokens.*,*.layers.0.*_proj*,*.mlp.*"]
         offloaded = ["--offload", "optimizer,inputs", "--fp8"]
-        cases = (offloaded, None, None), ([], None, 2), (frozen, None, 2), (["--int8"], tiny_model(FOR_INT8), 2)
-        for flags, model, ranks in cases:
+        alone = (offloaded, None, None), ([], None, None)
+        for flags, model, ranks in *alone, ([], None, 2), (frozen, None, 2), (["--int8"], tiny_model(FOR_INT8), 2):
             if (run := changed.run("--steps", 2, "--batch", 4, *flags, model=model, ranks=ranks)).status:
                 break
         return run
