@@ -44,6 +44,11 @@ static void read_yarn(Rope *rope, const Json *settings) {
 // What `settings` does not name stays as in `rope`.
 static Rope with_settings(Rope rope, const Json *settings, const Json *text) {
     if (!settings) return rope;
+    for (int i = 0; i < json_object(settings)->count; i++) {
+        if (settings->items[i].type != JSON_OBJECT) continue;
+        json_fail(&settings->items[i], "train_qwen has one RoPE for all layers. Move these keys up into %s.",
+                  settings->key);
+    }
     rope.kind = read_kind(settings);
     rope.theta = json_positive_or(settings, "rope_theta", rope.theta);
     rope.share = json_positive_or(settings, "partial_rotary_factor", rope.share);

@@ -140,6 +140,7 @@ CONFIGS = {
     "not-causal": ("qwen3", {"is_causal": False}, ["is_causal", "later tokens"]),
     "sliding-layer": ("qwen3", {"layer_types": ["sliding_attention"] * 3}, ["sliding"]),
     "long-rope": ("llama", {"rope_scaling": {"rope_type": "longrope", "factor": 8.0}}, ["longrope RoPE scaling"]),
+    "rope-by-layer": ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, ["up into rope_param"]),
     "dynamic-rope": ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, ["dynamic RoPE scaling"]),
     "shrunk-rope": ("llama", {"rope_scaling": {"type": "linear", "factor": 0.5}}, ["factor", "1 or more"]),
     "half-of-llama3": ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, ["low_freq_factor"]),
