@@ -119,10 +119,11 @@ typedef struct {
     Tensor d_residual;  // each block adds to it on the way down
     Tensor middle;      // for the layers that do not keep their own
 
-    Tensor last_residual;  // after the last layer
-    floatX *selected;      // its rows that have a target, normed
-    Tensor chunk, logits;  // some of those rows, and their logits
-    Operand head_by_rows;  // the head's weight, cast
+    Tensor last_residual;    // after the last layer
+    floatX *selected;        // its rows that have a target, normed
+    Tensor chunk, logits;    // some of those rows, and their logits
+    Operand head_by_rows;    // the head's weight, cast
+    bool head_borrows_slot;  // for that copy: see lay_out_head()
 } Common;
 
 typedef struct {
@@ -271,6 +272,7 @@ static void model_choose_trained(Model *model, const Options *options) {
     model->lowest_trained = l;
 }
 
+static int top_unit(const Model *model) { return model->layers[model->config.n_layers - 1].unit; }
 static int unit_of(const Model *model, int parameter) { return model->weights.table.parameters[parameter].unit; }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -327,12 +329,16 @@ static void lay_out_head(Model *model, size_t T, bool keeps_cast) {
     activations_add_tensors(&memory, tensors, COUNT_OF(tensors));
     if (!casts) return;
     // The weight's copy is read before the logits' is written. So where memory is short the two take turns in one
-    // buffer, and the weight is cast again for each chunk.
+    // buffer, and the weight is cast again for each chunk. The top layer's slot is idle, and may be large enough.
+    const size_t bytes = (size_t)(keeps_cast ? C : MAX(C, memory.max_rows)) * V;
+    floatX **slot = keeps_cast ? NULL : fsdp_slot_to_borrow(&model->weights.of_model, top_unit(model), bytes);
     const BufferRow buffers[] = {
-        {&s->head_by_rows.data, (size_t)(keeps_cast ? C : MAX(C, memory.max_rows)) * V, IN_HEAD, NEVER_KEPT},
+        {&s->head_by_rows.data, slot ? 0 : bytes, IN_HEAD, NEVER_KEPT},
         {(void **)&s->head_by_rows.scales, V * sizeof(float), IN_HEAD, NEVER_KEPT},
     };
     activations_add_buffers(&memory, buffers, COUNT_OF(buffers));
+    s->head_borrows_slot = slot;
+    if (slot) s->head_by_rows.data = *slot;
     if (!keeps_cast) s->logits.by_columns = s->head_by_rows;
     s->logits.dithers = true;
 }
@@ -958,9 +964,18 @@ static Head head_begin(Model *model, Pass pass) {
     // the tiny ones, and every layer would inherit that error. So the weight arrives plain, and is cast here.
     head.linear.format[PRODUCT_FORWARD] = head.linear.format[PRODUCT_D_WEIGHT] = s->head_by_rows.format;
     head.linear.weight.by_rows = s->head_by_rows;
+    if (s->head_borrows_slot) fsdp_borrow_slot(&model->weights.of_model, top_unit(model));
     const bool takes_turns = head.linear.gradient.plain && s->head_by_rows.data == s->logits.by_columns.data;
     if (s->head_by_rows.data && !takes_turns) prepare(&head.linear.weight, FORM_BY_ROWS);
     return head;
+}
+
+// The top layer's weights are needed next, so they go ahead of the head's gradient.
+static void head_end(Model *model, const Head *head) {
+    if (model->common.head_borrows_slot) fsdp_release(&model->weights.of_model, top_unit(model));
+    if (head->unit.gradient && model->lowest_trained < model->config.n_layers)
+        unit_prefetch(&model->weights, top_unit(model));
+    unit_release(&model->weights, &head->unit);
 }
 
 // The chunk of s->selected that starts at row `first`.
@@ -988,7 +1003,7 @@ static void head_forward(Model *model) {
         cross_entropy(pack->log_p + first, logits.plain, pack->head_targets + first, NULL, logits.rows, logits.columns);
         mark_hits(pack->hits + first, logits.plain, pack->head_targets + first, logits.rows, logits.columns);
     }
-    unit_release(&model->weights, &head.unit);
+    head_end(model, &head);
 }
 
 // Fills pack.log_p, and starts the backward pass of -sum(target_weights * log_p): leaves s->d_residual.
@@ -1009,7 +1024,7 @@ static void head_backward(Model *model) {
     // Each gradient goes back to its row of the pack. A row without a target gets zeros.
     select_rows(s->branch.plain, d_selected, pack->target_of_row, s->branch.rows, s->branch.columns);
     add_norm_backward(&s->d_residual, NULL, s->branch.plain, s->last_residual.plain, &head.norm, false);
-    unit_release(&model->weights, &head.unit);
+    head_end(model, &head);
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
@@ -1213,7 +1228,7 @@ static void sample(Model *model, Sampler *sampler) {
         layers_forward(model, PASS_EVALUATE);
         Head head = head_begin(model, PASS_EVALUATE);
         Tensor last_rows = chunk_at(model, 0), logits = head_logits(model, &head, &last_rows);
-        unit_release(&model->weights, &head.unit);
+        head_end(model, &head);
         sampler_take_logits(sampler, logits.plain, logits.columns);
     }
 }

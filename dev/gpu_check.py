@@ -69,7 +69,7 @@ PARTS: dict[str, Callable[[Part], str]] = {
     "nccl-measured": partial(check_fallback, reason="a test gather waited for a free SM", shim=True),
     "nccl-int8-resume": lambda part: check_resuming(part, "--int8", ranks=2),
     "nccl-pairs": partial(check_pairs, ranks=2),
-    "nccl-int8": lambda part: check_8_bit_ranks(part, "--int8", ranks=3),
+    "nccl-int8": lambda part: check_8_bit_ranks(part, "--int8", "--recompute", "light", ranks=3),
     "nccl-int8-lora": lambda part: check_8_bit_ranks(part, "--int8", "--lora-rank", 8),
     "nccl-offload": lambda part: check_offloading(part, "--lora-rank", 8, "--shard-ranks", 2, ranks=2),
     "nccl-fp8": lambda part: check_8_bit_ranks(part, "--fp8"),

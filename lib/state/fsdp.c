@@ -39,8 +39,10 @@ static void lay_out_slot(Fsdp *fsdp, Arena *arena, int s) {
         if (travels) weight_bytes = MAX(weight_bytes, share->size * element_bytes * ranks);  // it receives gradients
         if (is_sharded(fsdp) || fsdp->accumulates) gradient = MAX(gradient, share->size * ranks);
     }
+    const size_t start = arena->used[PART_SLOTS];
     fsdp->slots[s].weights = arena_take(arena, PART_SLOTS, weight_bytes);
     fsdp->slots[s].gradient = arena_take_floatx(arena, PART_SLOTS, gradient);
+    fsdp->slots[s].bytes = arena->used[PART_SLOTS] - start;
     fsdp->slots[s].own_bytes = arena_take(arena, PART_SLOTS, own_bytes);
 }
 
@@ -70,6 +72,11 @@ floatX **fsdp_idle_gradient(const Fsdp *fsdp, int unit, size_t elements) {
     Share *share = &fsdp->state.shares[unit];
     bool is_idle = is_sharded(fsdp) && !fsdp->accumulates && shape_of(fsdp, unit)->n_trained;
     return is_idle && share->size >= elements ? &share->gradient : NULL;
+}
+
+floatX **fsdp_slot_to_borrow(Fsdp *fsdp, int unit, size_t bytes) {
+    Slot *slot = slot_of(fsdp, unit);
+    return is_sharded(fsdp) && slot->bytes >= bytes ? &slot->weights : NULL;
 }
 
 void fsdp_start(Fsdp *fsdp) {
@@ -142,7 +149,7 @@ static void agree_on_scales(Fsdp *fsdp, float *scales, size_t count) {
 
 // Trained weights are cast each time they are needed: that costs less than recomputing does, so a copy is the last
 // thing that spare memory goes to.
-static uint8_t *cast_own_share(Fsdp *fsdp, int unit) {
+static uint8_t *cast_own_share(Fsdp *fsdp, int unit, uint8_t *place) {
     State *state = &fsdp->state;
     if (!shape_of(fsdp, unit)->n_trained) return state->shares[unit].frozen_bytes;
     fsdp_await_update(fsdp, unit);
@@ -154,7 +161,7 @@ static uint8_t *cast_own_share(Fsdp *fsdp, int unit) {
         agree_on_scales(fsdp, state->int8_scales, state->n_int8_scales);
         fsdp->scales_are_current = true;
     }
-    uint8_t *bytes = fsdp->keeps_casts ? state->shares[unit].kept_bytes : slot_of(fsdp, unit)->own_bytes;
+    uint8_t *bytes = fsdp->keeps_casts ? state->shares[unit].kept_bytes : place;
     if (!fsdp->progress[unit].is_cast) cast_share(bytes, state, unit);
     fsdp->progress[unit].is_cast = fsdp->keeps_casts;
     return bytes;
@@ -181,14 +188,16 @@ static void gather(Fsdp *fsdp, int unit, bool from_here_on) {
     if (slot->unit == unit) return;
     const Share *share = &fsdp->state.shares[unit];
     UnitWeights whole = weights_in_slot(fsdp, unit);
-    const uint8_t *bytes = is_cast(fsdp, unit) ? cast_own_share(fsdp, unit) : NULL;
+    // In the forward pass the slot is free already, and a cast straight into it saves a copy.
+    uint8_t *place = slot->is_on_link ? slot->own_bytes : whole.bytes + share->size * fsdp->state.topology.shard_rank;
+    const uint8_t *bytes = is_cast(fsdp, unit) ? cast_own_share(fsdp, unit, place) : NULL;
     if (from_here_on || bytes) event_record(slot->released, STREAM_COMPUTE);
     stream_wait(STREAM_COLLECTIVE, slot->released);
     stream_wait(STREAM_COLLECTIVE, fsdp->progress[unit].updated);
     if (share->plain_size > 0) gather_bytes(fsdp, unit, whole.plain, share->plain, share->plain_size * sizeof(floatX));
     if (bytes) gather_bytes(fsdp, unit, whole.bytes, bytes, share->size);
     event_record(slot->gathered, STREAM_COLLECTIVE);
-    slot->unit = unit;
+    slot->unit = unit, slot->is_on_link = true;
 }
 
 void fsdp_prefetch(Fsdp *fsdp, int unit) {
@@ -201,14 +210,15 @@ void fsdp_prefetch_from_host(Fsdp *fsdp, int unit) {
 
 static UnitWeights whole_weights(Fsdp *fsdp, int unit) {
     const Share *share = &fsdp->state.shares[unit];
+    Slot *slot = slot_of(fsdp, unit);
     fsdp_await_update(fsdp, unit);
     if (!comes_to_slot(fsdp, unit)) {
         floatX *plain = share->weights_on_host ? device_address(share->plain) : share->plain;
-        return (UnitWeights){plain, is_cast(fsdp, unit) ? cast_own_share(fsdp, unit) : NULL};
+        return (UnitWeights){plain, is_cast(fsdp, unit) ? cast_own_share(fsdp, unit, slot->own_bytes) : NULL};
     }
     gather(fsdp, unit, false);
-    compute_waits_as(share->weights_on_host ? HOST_WAIT_OP_NAME : WAIT_OP_NAME, slot_of(fsdp, unit)->gathered);
-    slot_of(fsdp, unit)->in_use = true;
+    compute_waits_as(share->weights_on_host ? HOST_WAIT_OP_NAME : WAIT_OP_NAME, slot->gathered);
+    slot->in_use = true, slot->is_on_link = false;
     return weights_in_slot(fsdp, unit);
 }
 
@@ -225,6 +235,8 @@ void fsdp_ready_for_backward(Fsdp *fsdp) {
     if (fsdp->column_scales_differ) agree_on_scales(fsdp, fsdp->state.column_scales, fsdp->state.n_column_scales);
     fsdp->column_scales_differ = false;
 }
+
+void fsdp_borrow_slot(Fsdp *fsdp, int unit) { slot_of(fsdp, unit)->unit = -1, slot_of(fsdp, unit)->in_use = true; }
 
 void fsdp_release(Fsdp *fsdp, int unit) {
     Slot *slot = slot_of(fsdp, unit);
@@ -382,7 +394,7 @@ void fsdp_reduce(Fsdp *fsdp, int unit) {
     stream_wait(STREAM_COLLECTIVE, slot->written);
 
     // The model has finished with the slot's weights, so that half of it receives the other ranks' pieces.
-    slot->unit = -1;
+    slot->unit = -1, slot->is_on_link = true;
     const floatX *pieces = slot->gradient;
     if (is_sharded(fsdp)) {
         exchange(fsdp, ALL_TO_ALL, slot->weights, slot->gradient, share->size * sizeof(floatX), GROUP_SHARD,

@@ -16,7 +16,9 @@ typedef struct {
     floatX *weights, *gradient;
     uint8_t *own_bytes;  // this rank's share, cast for the journey
     int unit;            // whose current weights it holds or is being sent, or -1
+    size_t bytes;        // of `weights` and of `gradient`, which follows it
     bool in_use;
+    bool is_on_link;  // a gather or a reduction that compute has not waited for
     Event *gathered, *released, *written, *reduced;
 } Slot;
 
@@ -59,6 +61,11 @@ void fsdp_start(Fsdp *fsdp);
 // A sharded gradient that is written once a step, after the unit's backward pass, is idle until then. If that holds
 // and it has room for `elements`, this returns where its address is; else NULL.
 floatX **fsdp_idle_gradient(const Fsdp *fsdp, int unit, size_t elements);
+
+// A unit's slot can serve as scratch memory, from fsdp_borrow_slot() to fsdp_release(). Its weights are then gathered
+// again. The first returns where the memory's address is, or NULL if it has fewer bytes.
+floatX **fsdp_slot_to_borrow(Fsdp *fsdp, int unit, size_t bytes);
+void fsdp_borrow_slot(Fsdp *fsdp, int unit);  // which compute has acquired and released since its last reduction
 
 // A matrix is at its offset in `plain` or, if it has a cast group, in `bytes`.
 typedef struct {

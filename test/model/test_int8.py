@@ -91,6 +91,14 @@ def test_the_scales_follow_the_weights_on_every_rank(cpu, tiny_model, mode):
     assert run.series("val_loss")[-1:] == pytest.approx(afresh.series("val_loss"), rel=1e-7)
 
 
+def test_casts_into_the_slots_keep_the_bits(cpu_bf16, model):
+    """Without memory to spare, a share is cast straight into its slot, and the head into the top layer's."""
+    flags = ("--int8", "--steps", 2, "--batch", 4, "--recompute")
+    kept, short = (cpu_bf16.train(*flags, level, model=model, ranks=2, val=ROWS[:2]) for level in ("auto", "light"))
+    assert short.series("val_loss") == kept.series("val_loss")
+    assert exported(short) == exported(kept) != []
+
+
 @pytest.mark.parametrize("lora", [[], ["--lora-rank", 4]], ids=["full", "lora"])
 def test_the_bits_repeat_whatever_is_recomputed_and_on_any_thread_count(cpu_bf16, model, lora):
     """With memory to spare, auto also keeps the weights' casts for a whole step."""
