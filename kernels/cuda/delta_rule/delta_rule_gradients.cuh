@@ -22,13 +22,15 @@ struct GradientStage {
     Gates gates;
 };
 
-// Parts of one head's dg and db, from each warpgroup or warp.
+// One head's db, and the parts of its dg from each warpgroup or warp. It has all that the warp which adds those up
+// needs: racecheck reports any read of a stage that release() alone follows.
 struct GateSums {
     float from_row[SLICES][TILE_ROWS];       // c, but for M's columns
     float after_row[SLICES][TILE_ROWS];      // K . Kw
     float columns[WORKERS / 32][TILE_ROWS];  // of M
     float states[WORKERS / 32];              // <S, Z>
-    float update[TILE_ROWS];                 // dV . U
+    float d_b[TILE_ROWS];
+    float whole_decay;
 };
 
 struct GradientShared {
@@ -102,7 +104,8 @@ DEVICE void weigh_pairs(Square &pairs, Square &mixing, ThreadSums &own, const Ga
 }
 
 // From strict(E) and H, or F and G: leaves this warp's GateSums.
-DEVICE void store_sums(GateSums &sums, ThreadSums own, const Square &pairs, const Square &gram, int slice) {
+DEVICE void store_sums(GateSums &sums, ThreadSums own, const Square &pairs, const Square &gram, const Gates &gates,
+                       int slice) {
     float columns[16] = {};
 #pragma unroll
     for (int i = 0; i < pairs.SIZE; i++) {
@@ -116,16 +119,20 @@ DEVICE void store_sums(GateSums &sums, ThreadSums own, const Square &pairs, cons
         float from_row = row_sum(own.from_row[half]), after_row = row_sum(own.after_row[half]);
         float diagonal = row_sum(own.diagonal[half]);
         if (lane_index() % 4 != 0) continue;
-        if (slice == 1) sums.update[Square::row_of_half(half)] = diagonal;
+        if (slice == 1) {  // `diagonal` is dV . U
+            const float beta = gates.beta[Square::row_of_half(half)];
+            sums.d_b[Square::row_of_half(half)] = beta >= FLT_MIN ? (1 - beta) * diagonal * fast_reciprocal(beta) : 0;
+        }
         sums.from_row[slice][Square::row_of_half(half)] = from_row;
         sums.after_row[slice][Square::row_of_half(half)] = after_row;
     }
     float states = sum_up_to_lane(own.states);
     if (lane_index() == 31) sums.states[threadIdx.x / 32] = states;
+    if (threadIdx.x == 0) sums.whole_decay = gates.whole_decay();
 }
 
 // One warp, two rows a lane.
-DEVICE void store_gate_gradients(float *d_b, float *d_g, const GateSums &sums, const Gates &gates, const Place &place) {
+DEVICE void store_gate_gradients(float *d_b, float *d_g, const GateSums &sums, const Place &place) {
     float later[2], earlier[2], states = 0;
 #pragma unroll
     for (float part : sums.states) states += part;
@@ -143,10 +150,9 @@ DEVICE void store_gate_gradients(float *d_b, float *d_g, const GateSums &sums, c
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         int row = 32 * half + lane_index();
-        float from_here = __shfl_sync(~0u, later[1 - half], 31 - lane_index()), beta = gates.beta[row];
-        float g_gradient = from_here + earlier[half] + gates.whole_decay() * states;
-        float b_gradient = beta >= FLT_MIN ? (1 - beta) * sums.update[row] * fast_reciprocal(beta) : 0;
-        if (row < place.valid_rows) d_g[place.gate(row)] = g_gradient, d_b[place.gate(row)] = b_gradient;
+        float from_here = __shfl_sync(~0u, later[1 - half], 31 - lane_index());
+        float g_gradient = from_here + earlier[half] + sums.whole_decay * states;
+        if (row < place.valid_rows) d_g[place.gate(row)] = g_gradient, d_b[place.gate(row)] = sums.d_b[row];
     }
 }
 
@@ -207,11 +213,11 @@ static __global__ __launch_bounds__(BLOCK_THREADS,
                 multiply(term, slice == 0 ? shared.q : shared.k, transposed(shared.k));
                 weigh_pairs(pairs, mixing, own, stage.gates, slice);
                 wait_products(term);
-                store_sums(sums, own, pairs, term, slice);
+                store_sums(sums, own, pairs, term, stage.gates, slice);
                 barrier_wait(ALL_WORKERS, WORKERS);
-                if (warp_in_block() == 0) store_gate_gradients(d_b, d_g, sums, stage.gates, place_of_member(member));
+                if (warp_in_block() == 0) store_gate_gradients(d_b, d_g, sums, place_of_member(member));
             } else {
-                barrier_wait(ALL_WORKERS, WORKERS);  // racecheck reports dot_of_states() if release() alone follows it
+                barrier_wait(ALL_WORKERS, WORKERS);  // for racecheck, after dot_of_states(): see GateSums
             }
             ring.release();
         }
