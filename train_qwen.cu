@@ -491,10 +491,10 @@ static void lay_out_layer(Model *model, Layer *layer, const Sizing *sizing, Keep
 static void lay_out_model(void *context, Arena *arena, const Sizing *sizing) {
     Model *model = (Model *)context;
     const size_t T = sizing->rows;
-    model->weights.of_model.keeps_casts = sizing->keeps_casts;
+    model->weights.of_model.keeps = sizing->kept_weights;
     weights_lay_out(&model->weights, arena, sizing->topology, sizing->batch > topology_ranks(&sizing->topology));
     lay_out_common(model, arena, T);
-    lay_out_head(model, T, sizing->keeps_casts);
+    lay_out_head(model, T, sizing->kept_weights != WEIGHTS_NOT_KEPT);
     saved_inputs_begin(&model->inputs, model->config.n_layers, sizing->rows, model->config.channels);
     for (int l = 0; l < model->config.n_layers; l++) {
         lay_out_layer(model, &model->layers[l], sizing, layer_keeps(sizing, l));

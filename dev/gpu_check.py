@@ -44,6 +44,7 @@ FP8_QWEN = replace(PRESETS["qwen3_5"], hidden=512, ffn=1040, key_heads=8)
 INT8_QWEN = replace(FP8_QWEN, ffn=1088, vocabulary=2112)  # multiples of the rotation, and of no tile
 THIN_QWEN = replace(PRESETS["qwen3_5"], layers=2, attention_interval=1, hidden=128, ffn=192, heads=1, kv_heads=1)
 LIGHT8 = ("--recompute", "light8")
+THROUGH_SLOTS = ("--recompute", "light")  # as in a large model; auto would keep a small one's gathered weights
 BALANCING = ("--balance-loss", 0.1)
 
 
@@ -61,7 +62,7 @@ def with_experts(check: Callable[..., str], *mode: object, **settings: object) -
 PARTS: dict[str, Callable[[Part], str]] = {
     "model-wide": partial(check_against_transformers, spec=PRESETS["wide"]),
     "model-wide-light8": lambda part: check_against_transformers(part, *LIGHT8, spec=PRESETS["wide"]),
-    "nccl-8": partial(check_ranks, ranks=8, shard_ranks=8),
+    "nccl-8": lambda part: check_ranks(part, *THROUGH_SLOTS, ranks=8, shard_ranks=8),
     "nccl-resume": check_resuming_on_other_ranks,
     "nccl-2x2": partial(check_ranks, ranks=4, shard_ranks=2),
     "nccl-self-check": check_self_check,
@@ -69,10 +70,10 @@ PARTS: dict[str, Callable[[Part], str]] = {
     "nccl-measured": partial(check_fallback, reason="a test gather waited for a free SM", shim=True),
     "nccl-int8-resume": lambda part: check_resuming(part, "--int8", ranks=2),
     "nccl-pairs": partial(check_pairs, ranks=2),
-    "nccl-int8": lambda part: check_8_bit_ranks(part, "--int8", "--recompute", "light", ranks=3),
-    "nccl-int8-lora": lambda part: check_8_bit_ranks(part, "--int8", "--lora-rank", 8),
+    "nccl-int8": lambda part: check_8_bit_ranks(part, "--int8", *THROUGH_SLOTS, ranks=3),
+    "nccl-int8-lora": lambda part: check_8_bit_ranks(part, "--int8", "--lora-rank", 8, *THROUGH_SLOTS),
     "nccl-offload": lambda part: check_offloading(part, "--lora-rank", 8, "--shard-ranks", 2, ranks=2),
-    "nccl-fp8": lambda part: check_8_bit_ranks(part, "--fp8"),
+    "nccl-fp8": lambda part: check_8_bit_ranks(part, "--fp8", *THROUGH_SLOTS),
     "nccl-fp8-lora": lambda part: check_8_bit_ranks(part, "--fp8", "--lora-rank", 8),
     "nccl-experts": with_experts(check_8_bit_ranks, "--int8", *BALANCING, ranks=3),
     "kernels-native": partial(check_kernels, build="cuda-bf16"),

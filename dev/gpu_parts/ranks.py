@@ -25,8 +25,8 @@ def check_resuming_on_other_ranks(part: Part) -> str:
     return require_following(part.resume(whole, 2, *flags, ranks=3), whole, first_step=3)
 
 
-def check_ranks(part: Part, ranks: int, shard_ranks: int) -> str:
-    flags = (*part.prepare_chats(), *TRAINING, "--batch", 8)
+def check_ranks(part: Part, *mode: object, ranks: int, shard_ranks: int) -> str:
+    flags = (*part.prepare_chats(), *TRAINING, *mode, "--batch", 8)
     shared = part.train("shared", *flags, "--shard-ranks", shard_ranks, ranks=ranks)
     return require_following(shared, part.train("alone", *flags))
 

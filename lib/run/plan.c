@@ -68,6 +68,7 @@ typedef struct {
     size_t least_collective_bytes;  // that have been allocated already
     Host host;
     int offload;  // see options_offload()
+    KeptWeights most_kept;
 } Planner;
 
 static size_t device_bytes(const Planner *planner, const Plan *plan) {
@@ -125,21 +126,22 @@ static Sizing offloading(Sizing sizing, int kinds) {
 
 static Sizing keeping_least(Sizing sizing) {
     memset(sizing.levels, 0, sizeof sizing.levels);
-    sizing.levels[0] = &FULL, sizing.climbed = 0, sizing.keeps_casts = false;
+    sizing.levels[0] = &FULL, sizing.climbed = 0, sizing.kept_weights = WEIGHTS_NOT_KEPT;
     return offloading(sizing, 0);
 }
 
-// All layers reach a level before any takes the next.
+// All layers reach a level before any takes the next. Weights get only the memory that the last level leaves.
 static Plan keep_what_fits(const Planner *planner, Sizing sizing) {
     sizing.climbed = 0;
     for (int i = 1; i < MAX_LEVELS && sizing.levels[i]; i++) sizing.climbed += sizing.n_layers;
-    sizing.keeps_casts = sizing.climbed > 0;  // with --recompute auto
+    sizing.kept_weights = sizing.climbed > 0 ? planner->most_kept : WEIGHTS_NOT_KEPT;  // with --recompute auto
     Plan plan = rehearse(planner, sizing);
-    if (plan.fits) return plan;
-    sizing.keeps_casts = false;
-    plan = rehearse(planner, sizing);
     while (!plan.fits && sizing.climbed > 0) {
-        sizing.climbed--;
+        if (sizing.kept_weights > WEIGHTS_NOT_KEPT) {
+            sizing.kept_weights--;
+        } else {
+            sizing.climbed--;
+        }
         plan = rehearse(planner, sizing);
     }
     return plan;
@@ -178,7 +180,7 @@ static Plan offload_as_asked(const Planner *planner, Plan plan) {
         if (plan.fits && layers_that_round(&sizing) > 0) return rehearse(planner, offloading(sizing, planner->offload));
         memcpy(sizing.levels, EXACT_LEVELS, sizeof sizing.levels);
     }
-    sizing.climbed = 0, sizing.keeps_casts = false;
+    sizing.climbed = 0, sizing.kept_weights = WEIGHTS_NOT_KEPT;
     plan = planner->offload == OFFLOAD_AUTO ? offload_least(planner, rehearse(planner, sizing))
                                             : rehearse(planner, offloading(sizing, planner->offload));
     return plan.fits ? keep_what_fits(planner, plan.sizing) : plan;
@@ -283,8 +285,10 @@ Plan plan_memory(const Options *options, const Device *device, Sizing needs, Reh
     Planner planner = {rehearsal, device->is_gpu ? sizeof(bf16) : sizeof(floatX),
                        .budget = memory_budget(options, device)};
     planner.host = find_host(options), planner.offload = options_offload(options);
-    // The CPU's memory is the host's already, unless --gpu-gib has it play a GPU.
-    if (planner.offload == OFFLOAD_AUTO && !device->is_gpu && options->gpu_gib <= 0) planner.offload = 0;
+    // The CPU's memory is the host's already, and other programs' too, unless --gpu-gib has it play a GPU.
+    const bool has_own_memory = device->is_gpu || options->gpu_gib > 0;
+    if (planner.offload == OFFLOAD_AUTO && !has_own_memory) planner.offload = 0;
+    planner.most_kept = has_own_memory ? WEIGHTS_KEPT_GATHERED : WEIGHTS_KEPT_CAST;
     int ranks = options->world ? options->world : rank_count();
     int group = options->shard_ranks ? options->shard_ranks : topology_node_ranks(options);
     bool is_frozen = options->lora.rank || options->eval_only;  // such weights need not travel at all
@@ -352,6 +356,9 @@ void plan_print(const Plan *plan, bool with_parts) {
         say("memory: %d layers keep gate and up in 8 bits, which is faster than computing them again. "
             "--recompute mlp or full keeps them exact.",
             rounding);
+    }
+    if (plan->sizing.kept_weights == WEIGHTS_KEPT_GATHERED && topology->shard_ranks > 1) {
+        say("memory: there is room to keep gathered weights until they are updated");
     }
 
     const char *parts[N_PARTS] = {"weights",

@@ -6,6 +6,7 @@
 
 #include "lib/run/options.h"
 #include "lib/state/activations.h"
+#include "lib/state/state.h"
 
 BEGIN_C_LINKAGE
 
@@ -23,8 +24,8 @@ typedef struct {
     int first_layer, n_layers;        // those that have a backward pass: the top ones, down to the lowest that trains
     const Level *levels[MAX_LEVELS];  // that a layer may take, smallest first; then NULL
     int climbed;                      // the sum of the layers' places in that list
-    bool keeps_casts;                 // of the weights to 8 bits, from the forward pass to the step's end
-    int offloads[N_OFFLOADS];         // the most pieces of each kind that go to the host
+    KeptWeights kept_weights;
+    int offloads[N_OFFLOADS];  // the most pieces of each kind that go to the host
 } Sizing;
 
 static inline Keep layer_keeps(const Sizing *sizing, int layer) {

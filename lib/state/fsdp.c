@@ -21,6 +21,14 @@ static bool comes_to_slot(const Fsdp *fsdp, int unit) {
     return is_sharded(fsdp) || (fsdp->state.shares[unit].weights_on_host && !shape_of(fsdp, unit)->is_looked_up);
 }
 
+bool fsdp_keeps_gathered(const Fsdp *fsdp, int unit) {
+    return fsdp->keeps == WEIGHTS_KEPT_GATHERED && is_sharded(fsdp) && !fsdp->state.shares[unit].weights_on_host;
+}
+
+static bool keeps_cast(const Fsdp *fsdp, int unit) {
+    return fsdp->keeps != WEIGHTS_NOT_KEPT && !fsdp_keeps_gathered(fsdp, unit);
+}
+
 static void lay_out_slot(Fsdp *fsdp, Arena *arena, int s) {
     const ParameterTable *table = fsdp->state.table;
     const size_t ranks = fsdp->state.topology.shard_ranks, element_bytes = arena->floatx_bytes;
@@ -30,12 +38,16 @@ static void lay_out_slot(Fsdp *fsdp, Arena *arena, int s) {
         const UnitShape *unit = &table->units[u];
         Share *share = &fsdp->state.shares[u];
         if (unit->slot != s) continue;
-        size_t bytes = unit->n_cast_groups > 0 ? share->size : 0;
-        if (comes_to_slot(fsdp, u))
-            weight_bytes = MAX(weight_bytes, (share->plain_size * element_bytes + bytes) * ranks);
+        const size_t bytes = unit->n_cast_groups > 0 ? share->size : 0;
+        const size_t whole_bytes = (share->plain_size * element_bytes + bytes) * ranks;
+        if (fsdp_keeps_gathered(fsdp, u)) {
+            share->kept = arena_take(arena, PART_SLOTS, whole_bytes);
+        } else if (comes_to_slot(fsdp, u)) {
+            weight_bytes = MAX(weight_bytes, whole_bytes);
+        }
         if (!unit->n_trained) continue;
-        if (fsdp->keeps_casts && bytes) share->kept_bytes = arena_take(arena, PART_SLOTS, bytes);
-        if (!fsdp->keeps_casts) own_bytes = MAX(own_bytes, bytes);
+        if (keeps_cast(fsdp, u) && bytes) share->kept = arena_take(arena, PART_SLOTS, bytes);
+        if (fsdp->keeps == WEIGHTS_NOT_KEPT) own_bytes = MAX(own_bytes, bytes);
         if (travels) weight_bytes = MAX(weight_bytes, share->size * element_bytes * ranks);  // it receives gradients
         if (is_sharded(fsdp) || fsdp->accumulates) gradient = MAX(gradient, share->size * ranks);
     }
@@ -161,14 +173,14 @@ static uint8_t *cast_own_share(Fsdp *fsdp, int unit, uint8_t *place) {
         agree_on_scales(fsdp, state->int8_scales, state->n_int8_scales);
         fsdp->scales_are_current = true;
     }
-    uint8_t *bytes = fsdp->keeps_casts ? state->shares[unit].kept_bytes : place;
-    if (!fsdp->progress[unit].is_cast) cast_share(bytes, state, unit);
-    fsdp->progress[unit].is_cast = fsdp->keeps_casts;
+    uint8_t *bytes = keeps_cast(fsdp, unit) ? state->shares[unit].kept : place;
+    if (!fsdp->progress[unit].is_kept) cast_share(bytes, state, unit);
+    fsdp->progress[unit].is_kept = keeps_cast(fsdp, unit);
     return bytes;
 }
 
-static UnitWeights weights_in_slot(Fsdp *fsdp, int unit) {
-    floatX *plain = slot_of(fsdp, unit)->weights;
+static UnitWeights gathered_weights(Fsdp *fsdp, int unit) {
+    floatX *plain = fsdp_keeps_gathered(fsdp, unit) ? fsdp->state.shares[unit].kept : slot_of(fsdp, unit)->weights;
     return (UnitWeights){plain,
                          (uint8_t *)(plain + fsdp->state.shares[unit].plain_size * fsdp->state.topology.shard_ranks)};
 }
@@ -185,11 +197,13 @@ static void gather_bytes(const Fsdp *fsdp, int unit, void *whole, const void *ow
 
 static void gather(Fsdp *fsdp, int unit, bool from_here_on) {
     Slot *slot = slot_of(fsdp, unit);
-    if (slot->unit == unit) return;
+    const bool stays = fsdp_keeps_gathered(fsdp, unit);
+    if (stays ? fsdp->progress[unit].is_kept : slot->unit == unit) return;
     const Share *share = &fsdp->state.shares[unit];
-    UnitWeights whole = weights_in_slot(fsdp, unit);
-    // In the forward pass the slot is free already, and a cast straight into it saves a copy.
-    uint8_t *place = slot->is_on_link ? slot->own_bytes : whole.bytes + share->size * fsdp->state.topology.shard_rank;
+    UnitWeights whole = gathered_weights(fsdp, unit);
+    // In the forward pass the buffer is free already, and a cast straight into it saves a copy.
+    const bool is_free = stays || !slot->is_on_link;
+    uint8_t *place = is_free ? whole.bytes + share->size * fsdp->state.topology.shard_rank : slot->own_bytes;
     const uint8_t *bytes = is_cast(fsdp, unit) ? cast_own_share(fsdp, unit, place) : NULL;
     if (from_here_on || bytes) event_record(slot->released, STREAM_COMPUTE);
     stream_wait(STREAM_COLLECTIVE, slot->released);
@@ -197,7 +211,11 @@ static void gather(Fsdp *fsdp, int unit, bool from_here_on) {
     if (share->plain_size > 0) gather_bytes(fsdp, unit, whole.plain, share->plain, share->plain_size * sizeof(floatX));
     if (bytes) gather_bytes(fsdp, unit, whole.bytes, bytes, share->size);
     event_record(slot->gathered, STREAM_COLLECTIVE);
-    slot->unit = unit, slot->is_on_link = true;
+    if (stays) {
+        fsdp->progress[unit].is_kept = true;
+    } else {
+        slot->unit = unit, slot->is_on_link = true;
+    }
 }
 
 void fsdp_prefetch(Fsdp *fsdp, int unit) {
@@ -219,7 +237,7 @@ static UnitWeights whole_weights(Fsdp *fsdp, int unit) {
     gather(fsdp, unit, false);
     compute_waits_as(share->weights_on_host ? HOST_WAIT_OP_NAME : WAIT_OP_NAME, slot->gathered);
     slot->in_use = true, slot->is_on_link = false;
-    return weights_in_slot(fsdp, unit);
+    return gathered_weights(fsdp, unit);
 }
 
 UnitWeights fsdp_acquire(Fsdp *fsdp, int unit) {
@@ -306,7 +324,7 @@ void fsdp_await_update(Fsdp *fsdp, int unit) {
 void fsdp_weights_updated(Fsdp *fsdp, int unit) {
     event_record(fsdp->progress[unit].updated, update_stream(fsdp, unit));
     slot_of(fsdp, unit)->unit = -1;
-    fsdp->scales_are_current = fsdp->progress[unit].is_cast = fsdp->progress[unit].has_column_scales = false;
+    fsdp->scales_are_current = fsdp->progress[unit].is_kept = fsdp->progress[unit].has_column_scales = false;
     fsdp->has_been_updated = true;
 }
 

@@ -3,6 +3,7 @@
 //
 // A unit's weights are gathered into one of two slots, one unit ahead; its gradient is written into the same slot
 // and reduced one unit behind. With one rank the model reads and writes the state itself, and nothing moves.
+// Where memory is left, each unit is gathered into a buffer of its own instead, and stays there until it is updated.
 //
 // What is offloaded to the host travels in the same way. A frozen unit's gather begins with a copy of this rank's share
 // into the slot, and optimizer state passes through a few small stages.
@@ -24,7 +25,7 @@ typedef struct {
 
 typedef struct {
     Event *updated;          // by the optimizer
-    bool is_cast;            // Share.kept_bytes are current
+    bool is_kept;            // Share.kept is current, or on its way
     bool has_column_scales;  // this rank has measured its part of them
     bool adds_in_place;      // the next gradient: see fsdp_table_gradient()
     int reductions;          // so far in this step
@@ -50,13 +51,14 @@ typedef struct {
     Event *vectors_written, *step_finished, *scales_measured, *scales_agreed, *update_begun;
     uint32_t step_key;  // of stochastic rounding
     bool accumulates, scales_are_current, column_scales_differ, has_been_updated;
-    bool keeps_casts;  // set it before fsdp_lay_out()
-    int packs;         // that each rank runs in this step
+    KeptWeights keeps;  // set it before fsdp_lay_out()
+    int packs;          // that each rank runs in this step
 } Fsdp;
 
 // `accumulates`: a rank may run several packs in a step. Lay out as often as needed, then start once.
 void fsdp_lay_out(Fsdp *fsdp, Arena *arena, const ParameterTable *table, Topology topology, bool accumulates);
 void fsdp_start(Fsdp *fsdp);
+bool fsdp_keeps_gathered(const Fsdp *fsdp, int unit);
 
 // A sharded gradient that is written once a step, after the unit's backward pass, is idle until then. If that holds
 // and it has room for `elements`, this returns where its address is; else NULL.

@@ -27,6 +27,13 @@ static inline int topology_group_size(const Topology *t, Group group) {
 }
 static inline bool topology_communicates(const Topology *t) { return topology_ranks(t) > 1 && !t->emulated; }
 
+// What a rank keeps of a unit's weights from their first use until they are updated. The more memory, the later.
+typedef enum {
+    WEIGHTS_NOT_KEPT,
+    WEIGHTS_KEPT_CAST,      // its own share, cast to 8 bits
+    WEIGHTS_KEPT_GATHERED,  // the whole unit, if it comes from other ranks; else as above
+} KeptWeights;
+
 // Shard rank r holds elements [r * size, r * size + count) of a unit.
 typedef struct {
     size_t size, count;  // the last ranks' shares end in padding
@@ -38,8 +45,8 @@ typedef struct {
     floatX *plain;
     size_t plain_size;
     uint8_t
-        *frozen_bytes;    // (size) frozen 8-bit weights are held in no other form: `weight` lasts only while they load
-    uint8_t *kept_bytes;  // (size) trained weights, cast once for a whole step; NULL where memory is short
+        *frozen_bytes;  // (size) frozen 8-bit weights are held in no other form: `weight` lasts only while they load
+    void *kept;         // see KeptWeights
 
     // In the host's pinned memory, then: `plain` and `frozen_bytes` of a frozen unit; m, v and low_bits of one that
     // trains.

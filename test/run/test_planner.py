@@ -53,7 +53,8 @@ def test_auto_fills_the_gpu_and_each_level_of_recomputation_saves_memory(plan):
     assert peaks == sorted(set(peaks))
     for gib in (60, 80, 94):
         assert gib - RESERVED_GIB - 1 < plan(gib=gib).summary["peak_gib"] <= gib - RESERVED_GIB
-    assert plan(gib=400).summary["peak_gib"] == peaks[-1]
+    gathered_gib = 2 * PARAMETERS / 2**30  # which is all that more memory goes to
+    assert plan(gib=400).summary["peak_gib"] == pytest.approx(peaks[-1] + gathered_gib, abs=0.01)
 
 
 def test_examples_of_32768_tokens_fit_on_eight_h100s(plan):

@@ -6,6 +6,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
+from bit_helpers import bits, train
 from checkpoint_files import checkpoint
 from helpers import FOR_INT8, ROWS, SMALL, assert_one_message
 from make_tiny_model import PRESETS, model_config
@@ -17,19 +18,6 @@ LORA = ("--lora-rank", 4)
 DEEP, DEEP_INT8 = replace(SMALL, layers=6), replace(FOR_INT8, layers=5, attention_interval=1)
 EXPERTS = replace(SMALL, layers=4, experts=4)
 RESERVED_GIB = 3
-
-
-def train(trainer, *flags, steps=2, **inputs):
-    return trainer.train("--steps", steps, "--save-every", steps, "--lr", 1e-2, *flags, val=ROWS[:2], **inputs)
-
-
-def bits(run):
-    """The metrics, the export, and the last checkpoint with its moments and low bits."""
-    last = checkpoint(run.out, run.series("step")[-1])
-    files = [*last.glob("*.safetensors"), *run.out.glob("*/*.safetensors")]
-    assert len(files) >= 2
-    metrics = [run.series(key)[-1] for key in ("loss", "grad_norm", "val_loss")]
-    return metrics, {file.relative_to(run.out): file.read_bytes() for file in files}
 
 
 def offloaded(finished):
