@@ -1,7 +1,8 @@
-// Flash attention's backward pass, in two kernels so that every gradient has one owner and needs no atomics. With
+// Flash attention's backward pass, in three kernels so that every gradient has one owner and needs no atomics. With
 // P the softmax, and dO the gradient of the output before its gate:
 //     dS = P * (dO V^T - row term)      dQ = dS K / sqrt(head size)      dK = dS^T Q / sqrt(head size)      dV = P^T dO
 #include "kernels/cuda/attention/attention.cuh"
+#include "kernels/cuda/common/overlap.cuh"
 
 namespace {
 
@@ -17,14 +18,10 @@ struct Arguments {
 };
 
 // ---------------------------------------------------------------------------------------------------------------
-// The gate and the queries. This kernel leaves dO in d_out, and the row terms, for the next.
+// The gate. This kernel leaves dO in d_out, and the row terms dO . O, for the other two.
 
-template <int HEAD, int HEADS>
-struct QueryShared {
-    SharedTile<TILE_ROWS, HEAD> queries[HEADS], d_out[HEADS];
-    SharedTile<STEP<HEAD>, HEAD> keys[2], values;  // there is no room for a second tile of values
-    float row_terms[HEADS][TILE_ROWS];
-};
+constexpr int GATE_THREADS = 256, HEADS_OF_GATE_BLOCK = GATE_THREADS / 8;
+static_assert(ROW_MULTIPLE % HEADS_OF_GATE_BLOCK == 0);
 
 struct alignas(16) Piece {
     uint32_t pairs[4];
@@ -47,60 +44,58 @@ DEVICE float piece_backward(Piece &d_out, Piece &d_gate, Piece out, Piece gate) 
     return term;
 }
 
-// Fills `tile` with dO and `row_terms` with dO . O, and writes both and the gate's gradient to global memory.
-// Eight threads share a row. They start all their loads before the first store, which the compiler could not move.
-// Without a gate, a gate of 0 scales by a half and back, which gives the row term exactly.
+// Eight threads share a head of a row. They start all their loads before the first store, which the compiler could not
+// move. Without a gate, a gate of 0 scales by a half and back, which gives the row term exactly.
 template <int HEAD>
-DEVICE void gate_backward(SharedTile<TILE_ROWS, HEAD> &tile, float *row_terms, const QueryTile &place,
-                          const Arguments &a) {
-    constexpr int PASSES = TILE_ROWS / 16, PANELS = HEAD / 64;
-    int first_row = threadIdx.x % WARPGROUP / 8, first_column = threadIdx.x % 8 * 8;
-    auto piece = [&](auto rows, int pass, int panel) {
-        return (Piece *)(rows.row(place.offset + first_row + 16 * pass) + first_column + 64 * panel);
-    };
-    auto valid = [&](int pass) { return place.offset + first_row + 16 * pass < place.length; };
+__global__ void __launch_bounds__(GATE_THREADS) attention_gate_gradient_kernel(Arguments a) {
+    constexpr int PANELS = HEAD / 64;
+    const unsigned row_and_head = blockIdx.x * HEADS_OF_GATE_BLOCK + threadIdx.x / 8,
+                   first_column = threadIdx.x % 8 * 8;
+    const Place place = {a.shape, (int)(row_and_head / a.shape.heads), 1, (int)(row_and_head % a.shape.heads)};
+    auto piece = [&](auto row, int panel) { return (Piece *)(row.first + first_column + 64 * panel); };
 
-    Piece outs[PASSES][PANELS] = {}, gates[PASSES][PANELS] = {};
-    place.outputs(a.d_out).load_async(tile, place.offset);
-    commit_copies();
+    Piece d_outs[PANELS], outs[PANELS], gates[PANELS] = {};
 #pragma unroll
-    for (int pass = 0; pass < PASSES; pass++) {
-#pragma unroll
-        for (int panel = 0; panel < PANELS; panel++) {
-            if (valid(pass)) outs[pass][panel] = *piece(place.outputs(a.out), pass, panel);
-            if (valid(pass) && a.shape.gated) gates[pass][panel] = *piece(place.gates(a.projected), pass, panel);
-        }
+    for (int panel = 0; panel < PANELS; panel++) {
+        d_outs[panel] = *piece(place.outputs(a.d_out), panel), outs[panel] = *piece(place.outputs(a.out), panel);
+        if (a.shape.gated) gates[panel] = *piece(place.gates(a.projected), panel);
     }
     Maximum largest;
-    wait_copies();  // a thread reads back the pieces that it copied itself
+    float term = 0;
 #pragma unroll
-    for (int pass = 0; pass < PASSES; pass++) {
-        int row = first_row + 16 * pass;
-        float term = 0;
-#pragma unroll
-        for (int panel = 0; panel < PANELS; panel++) {
-            Piece *in_tile = tile.template at<Piece>(row, first_column + 64 * panel), d_out = *in_tile, d_gate;
-            term += piece_backward(d_out, d_gate, outs[pass][panel], gates[pass][panel]);
-            if (a.shape.gated && valid(pass)) {
-                *in_tile = *piece(place.outputs(a.d_out), pass, panel) = d_out;
-                *piece(place.gates(a.d_projected.plain), pass, panel) = d_gate;
-                for (uint32_t pair : d_gate.pairs) largest.see(pair);
-            }
-        }
-        term = row_sum(term);
-        term += __shfl_xor_sync(~0u, term, 4);
-        if (first_column == 0) {
-            row_terms[row] = term;
-            if (valid(pass)) place.row_values(a.row_terms, a.rows)[place.offset + row] = term;
-        }
+    for (int panel = 0; panel < PANELS; panel++) {
+        Piece d_gate;
+        term += piece_backward(d_outs[panel], d_gate, outs[panel], gates[panel]);
+        if (!a.shape.gated) continue;
+        *piece(place.outputs(a.d_out), panel) = d_outs[panel];
+        *piece(place.gates(a.d_projected.plain), panel) = d_gate;
+        for (uint32_t pair : d_gate.pairs) largest.see(pair);
     }
-    __syncwarp();
-    if (a.shape.gated) largest.raise(a.d_projected.maximum);
+    term = row_sum(term);
+    term += __shfl_xor_sync(~0u, term, 4);
+    if (first_column == 0) *place.row_values(a.row_terms, a.rows) = term;
+    if (a.shape.gated) largest.raise_as_block(a.d_projected.maximum);
 }
 
+// ---------------------------------------------------------------------------------------------------------------
+// The queries
+
+// Warpgroups hide each other's waits. One of Hopper's SMs has room for four, if heads of 128 take 32 keys a step.
+template <int HEAD>
+constexpr int KEYS_A_STEP = HEAD == 128 ? 32 : STEP<HEAD>;
 template <int HEAD, int HEADS>
-__global__ void __launch_bounds__(HEADS *WARPGROUP) attention_query_gradient_kernel(Arguments a) {
-    constexpr int KEYS = STEP<HEAD>, THREADS = HEADS * WARPGROUP;
+constexpr int BLOCKS_PER_SM = ROOMY &&HEAD <= 128 ? 4 / HEADS : 1;
+
+template <int HEAD, int HEADS>
+struct QueryShared {
+    SharedTile<TILE_ROWS, HEAD> queries[HEADS], d_out[HEADS];
+    SharedTile<KEYS_A_STEP<HEAD>, HEAD> keys[2], values;  // there is no room for a second tile of values
+};
+
+template <int HEAD, int HEADS>
+__global__ void __launch_bounds__(HEADS *WARPGROUP, (BLOCKS_PER_SM<HEAD, HEADS>))
+    attention_query_gradient_kernel(Arguments a) {
+    constexpr int KEYS = KEYS_A_STEP<HEAD>, THREADS = HEADS * WARPGROUP;
     static_assert(sizeof(QueryShared<HEAD, HEADS>) <= MOST_SHARED_BYTES);
     auto &shared = shared_memory<QueryShared<HEAD, HEADS>>();
     int warpgroup = warpgroup_index();
@@ -114,16 +109,12 @@ __global__ void __launch_bounds__(HEADS *WARPGROUP) attention_query_gradient_ker
     for (int half = 0; half < 2; half++) {
         int row = tile.offset + Accumulator<KEYS>::row_of_half(half);
         log_sums[half] = row < tile.length ? tile.row_values(a.log_sums, a.rows)[row] * LOG2_E : 0;
+        row_terms[half] = row < tile.length ? tile.row_values(a.row_terms, a.rows)[row] : 0;
     }
     tile.queries(a.qk).load_async(queries, tile.offset);
+    tile.outputs(a.d_out).load_async(d_out, tile.offset);
     keys.load_async<THREADS>(shared.keys[0], 0);
     values.load_async<THREADS>(shared.values, 0);
-    gate_backward(d_out, shared.row_terms[warpgroup], tile, a);
-    __syncthreads();
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-        row_terms[half] = shared.row_terms[warpgroup][Accumulator<KEYS>::row_of_half(half)];
-    }
 
     Accumulator<HEAD> d_queries = {};
     for (int step = 0; step < steps; step++) {
@@ -148,6 +139,7 @@ __global__ void __launch_bounds__(HEADS *WARPGROUP) attention_query_gradient_ker
     }
     scale_rows(d_queries, SCORE_SCALE<HEAD>, SCORE_SCALE<HEAD>);
     write_result(tile.queries(a.d_qk), tile.offset, d_queries, queries);
+    end_after_last_kernel();
 }
 
 // ---------------------------------------------------------------------------------------------------------------
@@ -168,6 +160,7 @@ template <int HEAD>
 __global__ void __launch_bounds__(2 * WARPGROUP) attention_key_gradient_kernel(Arguments a) {
     constexpr int QUERIES = STEP<HEAD>, WEIGHTS_READY = 3;  // a barrier
     static_assert(sizeof(KeyShared<HEAD>) <= MOST_SHARED_BYTES);
+    let_next_kernel_start();
     auto &shared = shared_memory<KeyShared<HEAD>>();
     int side = warpgroup_index(), thread = threadIdx.x % WARPGROUP, group = a.shape.heads / a.shape.kv_heads;
     Tile tile = a.tiles[blockIdx.x / a.shape.kv_heads];
@@ -249,9 +242,12 @@ void attention_backward(floatX *d_qk, Tensor *d_projected, floatX *d_out, float 
     Arguments arguments = {to_fill(d_projected), d_qk,  d_out,     scratch, out, qk, projected, log_sums,
                            pack->tiles,          shape, pack->rows};
     with_block_shape(shape, [&](auto head_size, auto heads) {
-        launch(attention_query_gradient_kernel<head_size, heads>, pack->n_tiles * shape.heads / heads,
-               heads * WARPGROUP, sizeof(QueryShared<head_size, heads>), arguments);
+        launch(attention_gate_gradient_kernel<head_size>, pack->rows / HEADS_OF_GATE_BLOCK * shape.heads, GATE_THREADS,
+               0, arguments);
         launch(attention_key_gradient_kernel<head_size>, pack->n_tiles * shape.kv_heads, 2 * WARPGROUP,
                sizeof(KeyShared<head_size>), arguments);
+        // The keys' blocks are few and of uneven length. The queries' short ones fill the SMs that finish early.
+        launch_beside_last(attention_query_gradient_kernel<head_size, heads>, pack->n_tiles * shape.heads / heads,
+                           heads * WARPGROUP, sizeof(QueryShared<head_size, heads>), arguments);
     });
 }
