@@ -34,6 +34,7 @@ def check_ranks(part: Part, *mode: object, ranks: int, shard_ranks: int) -> str:
 def check_fallback(part: Part, reason: str, shim: bool = False) -> str:
     """Ranks that share a GPU cannot use the copy engines. A run that tries them must find that out, and say why."""
     part.env = {"TRAIN_QWEN_COPY_ENGINES": "1", "NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": f"{part.work}/nccl.%p.log"}
+    part.env["NCCL_WIN_ENABLE"] = "0"  # or NCCL 2.28.9 would give such ranks symmetric memory
     if shim:
         part.run("cc", "-shared", "-fPIC", trainer.ROOT / "dev/nccl_shim.c", "-o", "shim.so")
     tool = ["env", f"LD_PRELOAD={part.work}/shim.so"] if shim else []
