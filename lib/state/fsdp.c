@@ -159,8 +159,8 @@ static void agree_on_scales(Fsdp *fsdp, float *scales, size_t count) {
     compute_waits_as(WAIT_OP_NAME, fsdp->scales_agreed);
 }
 
-// Trained weights are cast each time they are needed: that costs less than recomputing does, so a copy is the last
-// thing that spare memory goes to.
+// Trained weights are cast each time they are needed: that costs less than recomputing does, so a copy is kept
+// only where nothing is recomputed.
 static uint8_t *cast_own_share(Fsdp *fsdp, int unit, uint8_t *place) {
     State *state = &fsdp->state;
     if (!shape_of(fsdp, unit)->n_trained) return state->shares[unit].frozen_bytes;

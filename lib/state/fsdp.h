@@ -65,9 +65,10 @@ bool fsdp_keeps_gathered(const Fsdp *fsdp, int unit);
 floatX **fsdp_idle_gradient(const Fsdp *fsdp, int unit, size_t elements);
 
 // A unit's slot can serve as scratch memory, from fsdp_borrow_slot() to fsdp_release(). Its weights are then gathered
-// again. The first returns where the memory's address is, or NULL if it has fewer bytes.
+// again. Borrow it just after the unit's forward pass, when no collective is using it. fsdp_slot_to_borrow() returns
+// where the slot's address is, or NULL if the slot is too small.
 floatX **fsdp_slot_to_borrow(Fsdp *fsdp, int unit, size_t bytes);
-void fsdp_borrow_slot(Fsdp *fsdp, int unit);  // which compute has acquired and released since its last reduction
+void fsdp_borrow_slot(Fsdp *fsdp, int unit);
 
 // A matrix is at its offset in `plain` or, if it has a cast group, in `bytes`.
 typedef struct {

@@ -27,7 +27,7 @@ static inline int topology_group_size(const Topology *t, Group group) {
 }
 static inline bool topology_communicates(const Topology *t) { return topology_ranks(t) > 1 && !t->emulated; }
 
-// What a rank keeps of a unit's weights from their first use until they are updated. The more memory, the later.
+// What a rank keeps of a unit's weights from their first use until they are updated, smallest first.
 typedef enum {
     WEIGHTS_NOT_KEPT,
     WEIGHTS_KEPT_CAST,      // its own share, cast to 8 bits

@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(GATE_THREADS) attention_gate_gradient_kernel(A
 template <int HEAD>
 constexpr int KEYS_A_STEP = HEAD == 128 ? 32 : STEP<HEAD>;
 template <int HEAD, int HEADS>
-constexpr int BLOCKS_PER_SM = ROOMY &&HEAD <= 128 ? 4 / HEADS : 1;
+constexpr int BLOCKS_PER_SM = (HEAD <= 128 && ROOMY) ? 4 / HEADS : 1;
 
 template <int HEAD, int HEADS>
 struct QueryShared {

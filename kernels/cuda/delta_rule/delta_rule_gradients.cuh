@@ -22,8 +22,8 @@ struct GradientStage {
     Gates gates;
 };
 
-// One head's db, and the parts of its dg from each warpgroup or warp. It has all that the warp which adds those up
-// needs: racecheck reports any read of a stage that release() alone follows.
+// One head's db, and the parts of its dg from each warpgroup or warp. The warp that adds those up reads nothing
+// else: compute-sanitizer's racecheck wants a barrier between any read of a stage and that stage's release().
 struct GateSums {
     float from_row[SLICES][TILE_ROWS];       // c, but for M's columns
     float after_row[SLICES][TILE_ROWS];      // K . Kw
