@@ -50,7 +50,7 @@ void ranks_keep_bug_report(void) {
 
 // MPI connects two hosts when they first talk, and waits for long if it has chosen an interface that leads nowhere.
 static void meet_other_ranks(void) {
-    watchdog_start(place.rank);
+    watchdog_set_rank(place.rank);
     watch_link("MPI's first exchange", FIRST_EXCHANGE_SECONDS,
                "Set OMPI_MCA_btl_tcp_if_include to the interface that joins the nodes, and check their firewalls.");
     place = transport_find_node();
@@ -75,6 +75,7 @@ void ranks_start(void) {
     setvbuf(stdout, NULL, _IOLBF, 0);
     int launched = launched_ranks();
     if (launched == -1 || launched == 1) return;
+    watchdog_start();
     place = transport_start();
     if (launched > place.size) {
         fail_input("the launcher started %d ranks, and %s sees %d. Use that library's mpirun, or srun with --mpi=pmix.",
@@ -82,6 +83,7 @@ void ranks_start(void) {
     }
     if (place.size == 1) {
         transport_finish();
+        watchdog_stop();
         return;
     }
     set_failure_handler(fail_all_ranks);

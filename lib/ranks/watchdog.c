@@ -32,7 +32,7 @@ typedef struct {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_t thread;
 static bool running;
-static int own_rank;
+static int own_rank = -1;  // while MPI starts
 static double timeout = INFINITY, quiet_seconds, longest_usual_wait;
 static double link_seconds;  // of LINK_VARIABLE, or 0
 static LinkWatch link_watch;
@@ -87,8 +87,21 @@ static void warn_of_stall(void) {
     has_warned = true;
 }
 
+// A node that fetches its container starts minutes after the others, so this is no reason to end the run.
+static void warn_of_slow_start(void) {
+    char host[256] = "";
+    gethostname(host, sizeof host - 1);
+    fprintf(stderr,
+            "warning: %s: MPI has waited %.0f s for the other ranks to start, and goes on waiting. If all are running, "
+            "set OMPI_MCA_oob_tcp_if_include to the interface that joins the nodes (PRTE_MCA_prte_if_include in Open "
+            "MPI 5), and check their firewalls.\n",
+            host, link_watch.seconds);
+    has_warned = true;
+}
+
 static void check_link(void) {
     link_watch.seconds += TICK_SECONDS;
+    if (own_rank < 0 && !has_warned && link_watch.seconds > link_limit(SECONDS_TO_WARNING)) warn_of_slow_start();
     if (!link_watch.name || link_watch.seconds <= link_watch.limit) return;
     end_run(format_text("%s has not ended after %.0f s. %s If it is only slow, raise " LINK_VARIABLE ".",
                         link_watch.name, link_watch.limit, link_watch.advice));
@@ -112,16 +125,24 @@ static void *watch(void *unused) {
     return unused;
 }
 
-void watchdog_start(int rank) {
-    own_rank = rank;
+void watchdog_start(void) {
     const char *setting = getenv(LINK_VARIABLE);
-    if (setting && *setting) {
+    if (setting) {
         char *end = NULL;
-        link_seconds = strtod(setting, &end);
-        if (*end || !(link_seconds > 0)) fail_input(LINK_VARIABLE ": expected seconds above 0, found %s.", setting);
+        const double seconds = strtod(setting, &end);
+        link_seconds = *end ? 0 : seconds;
     }
     running = true;
     if (pthread_create(&thread, NULL, watch, NULL) != 0) fail_run("cannot start the watchdog's thread");
+}
+
+void watchdog_set_rank(int rank) {
+    const char *setting = getenv(LINK_VARIABLE);  // refused only now, when one rank can speak for all
+    if (setting && *setting && !(link_seconds > 0))
+        fail_input(LINK_VARIABLE ": expected seconds above 0, found %s.", setting);
+    pthread_mutex_lock(&lock);
+    own_rank = rank, has_warned = false;
+    pthread_mutex_unlock(&lock);
 }
 
 void watchdog_set_timeout(double seconds) {

@@ -5,7 +5,8 @@
 
 BEGIN_C_LINKAGE
 
-void watchdog_start(int rank);
+void watchdog_start(void);
+void watchdog_set_rank(int rank);  // until then MPI is starting, and may wait for ranks that the launcher starts late
 void watchdog_set_timeout(double seconds);  // until then there is none, but for watch_link() of kernels/host.h
 void watchdog_stop(void);
 

@@ -122,3 +122,13 @@ def test_the_readmes_flags_start_the_ranks_in_a_slurm_job_of_one_task(cpu):
     job = ["SLURM_JOBID=1", "SLURM_NODELIST=localhost", "SLURM_TASKS_PER_NODE=1", "SLURM_JOB_CPUS_PER_NODE=1"]
     bare = ["env", *(f"--unset={name}" for name in SETTINGS), *job]
     assert "| 8 ranks" in execute([*bare, *mpirun, cpu.program, "--plan", "--model", cpu.model]).succeeded().stdout
+
+
+def test_a_rank_that_starts_late_is_reported_and_waited_for(cpu, tmp_path):
+    """Rank 1 starts only once rank 0 has spoken."""
+    late = (
+        'if [ $OMPI_COMM_WORLD_RANK = 0 ]; then exec 2>"$0"; else until [ -s "$0" ]; do sleep 0.1; done; fi; exec "$@"'
+    )
+    command = ["mpirun", "-np", 2, "sh", "-c", late, tmp_path / "log", cpu.program, "--version"]
+    execute(command, timeout=60, env={"TRAIN_QWEN_LINK_SECONDS": "2"}).succeeded()
+    assert re.fullmatch(r"warning: \S+: MPI has waited 2 s .*oob_tcp_if_include.*\n", (tmp_path / "log").read_text())
