@@ -1383,6 +1383,7 @@ static void print_plan(Model *model, Options *options, const Device *device, Run
     } else {
         run_data_make_up(data, options, model->config.vocabulary, 8);
     }
+    reference_check_config(options);
     Plan plan = plan_model(model, options, device, data);
     Outputs outputs = {options, NULL, &model->weights.adapters};
     int ranks = topology_ranks(&plan.sizing.topology), n_steps = has_data ? data->train.n_steps : 0;

@@ -31,7 +31,7 @@ static bool computes_alike(const Config *a, const Config *b) {
 }
 
 // It will lie in the model's memory, and run with the model's settings.
-static ModelFiles open_other_model(const Options *o, const ModelFiles *model) {
+static void require_like_the_model(const Options *o) {
     const uint32_t own_hash = tokenizer_hash(o->model), other_hash = tokenizer_hash(o->reference);
     if (own_hash && other_hash && own_hash != other_hash) {
         fail_input("--reference: %s/tokenizer.json differs from that of --model. The two must have one tokenizer.",
@@ -44,7 +44,6 @@ static ModelFiles open_other_model(const Options *o, const ModelFiles *model) {
             "weights only, as a model and its fine-tune do.",
             o->reference);
     }
-    return model_files_open(o->reference, model->table);
 }
 
 static uint32_t with_adapter(uint32_t fingerprint, const PeftFiles *adapter) {
@@ -68,7 +67,10 @@ static bool is_at_hand(const Reference *r) {
 
 static uint32_t identify(Reference *r) {
     const Options *o = r->options;
-    if (o->reference) r->files = open_other_model(o, r->model);
+    if (o->reference) {
+        require_like_the_model(o);
+        r->files = model_files_open(o->reference, r->model->table);
+    }
     uint32_t fingerprint = model_files_fingerprint(o->reference ? &r->files : r->model);
     if (!o->reference && o->lora_from) fingerprint = with_adapter(fingerprint, r->adapter);
     if (is_resumed(r) && fingerprint != r->run->history.reference_fingerprint) {
@@ -131,19 +133,27 @@ static int count_missing_packs(const Reference *r) {
     return count;
 }
 
-static NO_RETURN void fail_without_reference(const Reference *r) {
-    const Options *o = r->options;
+static NO_RETURN void fail_without_reference(const Options *o) {
     if (o->reference) fail_input("--reference: %s is not a folder. Name the reference model's.", o->reference);
     fail_input("--lora-from: this run's reference is the adapter that it began from, and %s/" REFERENCE_FOLDER
                " lacks some of its log-probabilities. Name that adapter again.",
                o->out);
 }
 
+void reference_check_config(const Options *options) {
+    if (!options->reference) return;
+    if (is_directory(options->reference)) {
+        require_like_the_model(options);
+    } else if (!options->resume) {
+        fail_without_reference(options);
+    }
+}
+
 Reference reference_open(const Options *options, RunData *data, Run *run, const ModelFiles *model,
                          const PeftFiles *adapter) {
     Reference r = {options, data, run, .model = model, .adapter = adapter};
     if (!objective_has_reference(&options->objective)) return r;
-    if (!is_at_hand(&r) && !is_resumed(&r)) fail_without_reference(&r);
+    if (!is_at_hand(&r) && !is_resumed(&r)) fail_without_reference(options);
     r.fingerprint = is_at_hand(&r) ? identify(&r) : run->history.reference_fingerprint;
     if (run) run->history.reference_fingerprint = r.fingerprint;
     if (!run && !options->reference) {
@@ -159,7 +169,7 @@ Reference reference_open(const Options *options, RunData *data, Run *run, const 
         if (goes_on && split.set->n_examples > 0) reference_file_read(path, key_of(&r, split), split.set);
         free(path);
     }
-    if (!is_at_hand(&r) && count_missing_packs(&r) > 0) fail_without_reference(&r);
+    if (!is_at_hand(&r) && count_missing_packs(&r) > 0) fail_without_reference(options);
     return r;
 }
 

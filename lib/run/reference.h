@@ -22,6 +22,9 @@ typedef struct {
     uint32_t fingerprint;
 } Reference;
 
+// For --plan: refuses a --reference whose config or tokenizer does not fit the model. It reads no weights.
+void reference_check_config(const Options *options);
+
 // Takes what the run has stored. Refuses a reference that does not fit the model, that is not the checkpoint's, or that
 // is needed and gone. It writes nothing.
 Reference reference_open(const Options *options, RunData *data, Run *run, const ModelFiles *model,

@@ -141,7 +141,11 @@ def test_lost_values_of_a_run_from_an_adapter_need_that_adapter(cpu, data, tmp_p
 
 def test_a_reference_must_fit_the_model_and_outlive_the_run(cpu, data, model_copy, tiny_model, tmp_path):
     folder = model_copy(seed=1)
-    cpu.refuses(["another model"], "--reference", tiny_model(hidden=64), data=data)
+    for mode in ([], ["--plan"]):
+        cpu.refuses(["another model"], *mode, "--reference", tiny_model(hidden=64), data=data)
+        cpu.refuses(["not a folder"], *mode, "--reference", tmp_path / "typo", data=data)
+    cpu.run("--plan", "--reference", folder, data=data).succeeded()
+    cpu.run("--plan", "--resume", "--reference", tmp_path / "gone", data=data).succeeded()  # it may have the values
     assert_one_message(cpu.run("--reference", folder, "--overwrite", data=data, out=tmp_path), 2, "would write over")
     edit_json(folder / "config.json", lambda config: config["text_config"]["rope_parameters"].update(rope_theta=5))
     cpu.refuses(["another model"], "--reference", folder, data=data)
