@@ -17,7 +17,14 @@ from functools import partial
 from pathlib import Path
 
 import trainer
-from gpu_parts.bits import check_freezing, check_offloading, check_pairs, check_resuming, check_same_bits
+from gpu_parts.bits import (
+    check_freezing,
+    check_keeping_weights,
+    check_offloading,
+    check_pairs,
+    check_resuming,
+    check_same_bits,
+)
 from gpu_parts.gradients import (
     check_8_bit_error,
     check_adapters,
@@ -71,6 +78,7 @@ PARTS: dict[str, Callable[[Part], str]] = {
     "nccl-int8-resume": lambda part: check_resuming(part, "--int8", ranks=2),
     "nccl-pairs": partial(check_pairs, ranks=2),
     "nccl-int8": lambda part: check_8_bit_ranks(part, "--int8", *THROUGH_SLOTS, ranks=3),
+    "nccl-kept-weights": lambda part: check_keeping_weights(part, "--int8", ranks=2),
     "nccl-int8-lora": lambda part: check_8_bit_ranks(part, "--int8", "--lora-rank", 8, *THROUGH_SLOTS),
     "nccl-offload": lambda part: check_offloading(part, "--lora-rank", 8, "--shard-ranks", 2, ranks=2),
     "nccl-fp8": lambda part: check_8_bit_ranks(part, "--fp8", *THROUGH_SLOTS),

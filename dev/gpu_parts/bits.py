@@ -17,6 +17,8 @@ from gpu_parts.part import (
 )
 
 PAIRS_GRADIENT_LIMIT = 0.15  # relative, for each matrix
+RESERVED_GIB = 3  # of --gpu-gib
+KEPT = "room to keep gathered weights"
 
 
 def check_freezing(part: Part) -> str:
@@ -62,6 +64,27 @@ def check_offloading(part: Part, *mode: object, ranks: int | None = None) -> str
     if not ranks:
         require_same_bits(part.resume(offloaded, 2, *flags, "--offload", "none"), offloaded, first_step=3)
     return "the same bits with everything on the host"
+
+
+def check_keeping_weights(part: Part, *mode: object, ranks: int) -> str:
+    """With memory to spare, weights stay gathered; with a little less, only their casts stay; then neither does."""
+    flags = (*part.prepare_random(*mode, packs=6), "--steps", 2, "--batch", 2 * ranks, "--lr", 1e-3)
+
+    def plan_gib(*more: object) -> float:
+        command = (part.options.trainer, "--model", "model", "--data", "data", "--plan", "--world", ranks)
+        return float(part.run(*command, *flags, *more).summary["peak_gib"])
+
+    smaller = ("--gpu-gib", RESERVED_GIB + plan_gib("--gpu-gib", 8) - 1e-4)
+    require(plan_gib(*smaller) > plan_gib("--gpu-gib", 8, "--recompute", "none"), "the smaller GPU keeps no casts")
+    gathered = part.train("gathered", *flags, "--gpu-gib", 8, ranks=ranks)
+    casts = part.train("casts", *flags, *smaller, ranks=ranks)
+    require(
+        KEPT in gathered.stdout and KEPT not in casts.stdout, "expected only the larger GPU to keep gathered weights"
+    )
+    neither = part.train("neither", *flags, "--recompute", "none", ranks=ranks)
+    require_same_bits(gathered, neither)
+    require_same_bits(casts, neither)
+    return "the same bits with gathered weights kept, with their casts, and with neither"
 
 
 def check_resuming(part: Part, *mode: object, ranks: int | None = None) -> str:
