@@ -212,6 +212,13 @@ static const Flag *flag_named(const Flag *flags, int n_flags, const char *name) 
     return flag;
 }
 
+bool flag_is_among(const char *name, const char *names) {
+    char *word = format_text(" %s ", name);
+    bool found = strstr(names, word) != NULL;
+    free(word);
+    return found;
+}
+
 bool flag_given(const Flag *flags, int n_flags, const char *name) { return flag_named(flags, n_flags, name)->given; }
 
 // ---------------------------------------------------------------------------------------------------------------------

@@ -63,6 +63,7 @@ void flag_set(Flag *flag, const char *text);                                 // 
 const Flag *flag_find(const Flag *flags, int n_flags, const char *name);     // or NULL
 const char *flag_nearest(const Flag *flags, int n_flags, const char *name);  // for one that is misspelt
 bool flag_given(const Flag *flags, int n_flags, const char *name);
+bool flag_is_among(const char *name, const char *names);                  // " lr seed ", with a space at either end
 char *flag_value_text(const Flag *flags, int n_flags, const char *name);  // as one would type it, or ""; to be freed
 
 void flags_print_help(FILE *out, const Flag *flags, int n_flags);

@@ -78,19 +78,13 @@ static void take_member(Flag *flag, const Json *member, bool is_of_run) {
     free(value), free(unchanged);
 }
 
-static bool is_in(const char *list, const char *name) {
-    char *word = format_text(" %s ", name);
-    bool found = strstr(list, word) != NULL;
-    free(word);
-    return found;
-}
-
 // What a run did about its --out was for that one start: taken over, "overwrite" would delete the run. And --eval-only
-// takes a run's model and data, but has no use for its folder or for how it trained.
+// takes a run's model and data, but has no use for its folder or for how it trained. A real run's "link-sms" of
+// 0 means "not given", but to --bench it would mean no SMs.
 static bool is_left_behind(const char *name, bool only_evaluates) {
-    return is_in(" overwrite resume config dump-grads ", name) ||
+    return flag_is_among(name, " overwrite resume config dump-grads link-sms ") ||
            (only_evaluates &&
-            (strncmp(name, "lora-", 5) == 0 || is_in(" out keep-best patience freeze no-merge ", name)));
+            (strncmp(name, "lora-", 5) == 0 || flag_is_among(name, " out keep-best patience freeze no-merge ")));
 }
 
 static bool is_on(const Flag *flags, int n_flags, const char *name) {
@@ -120,7 +114,7 @@ void config_file_apply(Flag *flags, int n_flags, const char *path) {
         is_in_file[flag - flags] = true;
         if (!of_run && strcmp(name, "config") == 0) json_fail(member, "one such file cannot name another.");
         bool is_overridden = flag->given || (has_own_length && strcmp(name, "steps") == 0) ||
-                             (has_own_precision && is_in(" int8 fp8 ", name));
+                             (has_own_precision && flag_is_among(name, " int8 fp8 "));
         if (!is_overridden && !(of_run && is_left_behind(name, only_evaluates))) {
             take_member(&flags[flag - flags], member, of_run);
         }

@@ -13,6 +13,7 @@
 #include "lib/ranks/transport.h"
 #include "lib/run/checkpoint_folder.h"
 #include "lib/run/config_file.h"
+#include "lib/run/unused_flags.h"
 
 #define MAX_TOKENS (1 << 20)
 #define MAX_RANKS 4096
@@ -212,10 +213,22 @@ static void check_emulation(const Options *o) {
                            : o->node_ranks      ? "node-ranks"
                                                 : NULL;
     if (of_world && o->world < 2) fail_input("--%s goes with --bench --world N, or --plan --world N.", of_world);
-    if (o->link_sms > 0 && !(o->bench && o->world > 1)) fail_input("--link-sms goes with --bench --world N.");
+    if (option_given(o, "link-sms") && !(o->bench && o->world > 1))
+        fail_input("--link-sms goes with --bench --world N.");
     if (o->node_ranks && o->world % o->node_ranks != 0) {
         fail_input("--node-ranks: expected a divisor of --world, %d, found %d.", o->world, o->node_ranks);
     }
+}
+
+// The flag that says what to do instead of training, or NULL. --plan can describe an --eval-only.
+static const char *mode_of(const Options *o) {
+    const char *modes[] = {"plan", "bench", "show-pack", "export-from", "self-check"}, *mode = NULL;
+    for (int i = 0; i < COUNT_OF(modes); i++) {
+        if (!is_on(o, modes[i])) continue;
+        if (mode) fail_input("--%s and --%s exclude each other. Give one of them.", mode, modes[i]);
+        mode = modes[i];
+    }
+    return !mode && o->eval_only ? "eval-only" : mode;
 }
 
 static void check_combination(const Options *o) {
@@ -223,12 +236,7 @@ static void check_combination(const Options *o) {
     options_offload(o);
     if (o->freeze && o->lora_from)
         fail_input("--freeze: the adapter of --lora-from decides what trains. Leave it out.");
-    const char *modes[] = {"plan", "bench", "show-pack", "export-from", "self-check"}, *mode = NULL;
-    for (int i = 0; i < COUNT_OF(modes); i++) {
-        if (!is_on(o, modes[i])) continue;
-        if (mode) fail_input("--%s and --%s exclude each other. Give one of them.", mode, modes[i]);
-        mode = modes[i];
-    }
+    const char *mode = mode_of(o);
     if (o->dump_grads && (mode || o->steps == 0))
         fail_input("--dump-grads needs a training step, and this run has none.");
     if (o->world && !o->plan && !o->bench) {
@@ -274,6 +282,8 @@ bool options_parse(Options *options, int argc, char **argv) {
         if (this_rank() == 0) flags_print_help(stdout, options->flags, options->n_flags);
         return false;
     }
+    Flag typed[options->n_flags];
+    memcpy(typed, options->flags, sizeof typed);
     if (options->config) config_file_apply(options->flags, options->n_flags, options->config);
     if (options->print_config) {
         config_file_print(options->flags, options->n_flags);
@@ -288,6 +298,7 @@ bool options_parse(Options *options, int argc, char **argv) {
         return false;
     }
     check_combination(options);
+    if (mode_of(options)) warn_of_unused_flags(mode_of(options), typed, options->n_flags);
     if (!option_given(options, "lora-alpha")) options->lora.alpha = 2 * options->lora.rank;
     if (!option_given(options, "lr") && (options->lora.rank || options->lora_from)) options->optimizer.lr = LORA_LR;
     if (!options->batch) options->batch = options->world ? options->world : rank_count();

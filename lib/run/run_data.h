@@ -65,6 +65,7 @@ static inline void run_data_make_up(RunData *data, Options *options, int vocabul
         dataset_synthetic(members * n_examples, options->bench_length, longest, vocabulary, options->seed);
     if (members == 2) dataset_pair_up(&data->train_set);
     options_take_objective(options, members == 2);
+    options->sample_every = 0;  // these examples are no text, and the model may be a config.json alone
     run_data_lay_out(data, options, steps);
 }
 

@@ -199,7 +199,7 @@ def test_layers_travel_as_one_byte_a_weight(cpu_bf16, tiny_model):
         ({"intermediate_size": 32832}, [], "up to 32768 columns.*32832"),
         ({}, ["--fp8"], "exclude each other"),
         ({}, ["--tokens", 131073], "up to 131072 tokens.*--tokens"),
-        ({}, ["--link-sms", 8], "--link-sms goes with --bench --world"),
+        ({}, ["--link-sms", 0], "--link-sms goes with --bench --world"),
         ({}, ["--freeze", "*.k_proj.*"], "q_proj.weight is cast together"),
     ],
 )

@@ -101,3 +101,10 @@ def test_bad_values_are_refused(cpu, flag):
 def test_very_few_steps_get_a_warning(cpu):
     assert "warning: this run has only 1 step," in cpu.train("--batch", 8).stderr
     assert cpu.train("--epochs", 2).stderr == cpu.train("--steps", 1).stderr == ""
+
+
+def test_a_runs_description_leaves_a_benchmark_the_sms_of_a_real_run(cpu):
+    description = cpu.train("--steps", 1).out / "run.json"
+    bench = execute([cpu.program, "--config", description, "--bench", "--world", 16]).succeeded()
+    assert "SMs set aside" in bench.stdout and "| 0 SMs" not in bench.stdout
+    assert "no use for" not in bench.stderr  # none was typed
