@@ -11,7 +11,16 @@ import pytest
 import reference
 import routing
 import torch
-from helpers import FOR_INT8, ROWS, SMALL, assert_tensors_close, edit_json, read_tensors, shared_file
+from helpers import (
+    FOR_INT8,
+    ROWS,
+    SMALL,
+    assert_one_message,
+    assert_tensors_close,
+    edit_json,
+    read_tensors,
+    shared_file,
+)
 from kill_and_resume import forget_finish
 from make_tiny_model import PRESETS
 from trainer import count_tokens, execute, random_rows, under_mpirun
@@ -262,5 +271,6 @@ def test_what_a_model_cannot_do_is_refused(cpu, tiny_model):
     cpu.refuses(["--int8", "moe_intermediate_size"], "--int8", model=tiny_model(IN_INT8, expert_ffn=40))
     cpu.refuses(["--balance-loss", "dense"], "--balance-loss", 0.01)
     cpu.refuses(["--bench-skewed goes with --bench"], "--bench-skewed", model=tiny_model(MIXTURE))
-    cpu.refuses(["2 experts", "1 of 6"], "--bench", "--bench-skewed", model=tiny_model(MIXTURE))
+    skewed = execute([cpu.program, "--bench", "--bench-skewed", "--model", tiny_model(MIXTURE), "--tokens", 64])
+    assert_one_message(skewed, 2, "2 experts", "1 of 6")
     cpu.refuses(["num_experts_per_tok is 33"], model=tiny_model(MIXTURE, experts=40, chosen_experts=33, expert_ffn=8))
