@@ -498,12 +498,11 @@ void options_resume_from(Options *options, const Json *saved, bool from_checkpoi
 }
 
 // These belong to one launch, and not to the run.
-static const char *const flags_of_one_launch[] = {"out",        "overwrite", "resume", "time-limit",
-                                                  "dump-grads", "profile",   "config", "eval-only"};
+#define FLAGS_OF_ONE_LAUNCH " out overwrite resume time-limit dump-grads profile config eval-only "
 
-static bool is_among(const char *name, const char *const *names, int count) {
-    for (int i = 0; i < count; i++) {
-        if (strcmp(name, names[i]) == 0) return true;
+static bool is_learning_flag(const char *name) {
+    for (int i = 0; i < COUNT_OF(learning_flags); i++) {
+        if (strcmp(name, learning_flags[i]) == 0) return true;
     }
     return false;
 }
@@ -550,9 +549,8 @@ static void remember_flags(Options *options) {
     bool saves_by_steps_alone = option_given(options, "save-every");
     for (const Flag *flag = options->flags; saved && flag < options->flags + options->n_flags; flag++) {
         const char *name = flag->name;
-        if (flag->kind == FLAG_SECTION || flag->given || is_among(name, learning_flags, COUNT_OF(learning_flags)) ||
-            is_among(name, flags_of_one_launch, COUNT_OF(flags_of_one_launch)) ||
-            (saves_by_steps_alone && strcmp(name, "save-minutes") == 0) ||
+        if (flag->kind == FLAG_SECTION || flag->given || is_learning_flag(name) ||
+            flag_is_among(name, FLAGS_OF_ONE_LAUNCH) || (saves_by_steps_alone && strcmp(name, "save-minutes") == 0) ||
             (names_a_precision && (strcmp(name, "fp8") == 0 || strcmp(name, "int8") == 0))) {
             continue;
         }

@@ -11,8 +11,7 @@
 #define OF_SCHEDULE " epochs schedule warmup "
 #define OF_ADAMW " lr beta1 beta2 eps weight-decay clip "
 #define OF_MEMORY " recompute shard-ranks gpu-gib offload host-gib "
-#define OF_A_RUN \
-    " data out overwrite resume eval-every keep-best patience " OF_EXPORTING OF_SAVING OF_SAMPLING OF_SCHEDULE
+#define OF_A_RUN " data out overwrite eval-every keep-best patience " OF_EXPORTING OF_SAVING OF_SAMPLING OF_SCHEDULE
 
 // Each flag stands between spaces. --plan and --show-pack describe the run of the other flags, so they use them all.
 static const char *unused_by(const char *mode) {
@@ -25,9 +24,11 @@ static const char *unused_by(const char *mode) {
 }
 
 void warn_of_unused_flags(const char *mode, const Flag *typed, int n_flags) {
+    // --resume takes the flags of the run that these two choose.
+    const char *used = flag_given(typed, n_flags, "resume") ? " out overwrite " : "";
     char *list = format_text("%s", "");
     for (const Flag *flag = typed; flag < typed + n_flags; flag++) {
-        if (!flag->given || !flag_is_among(flag->name, unused_by(mode))) continue;
+        if (!flag->given || !flag_is_among(flag->name, unused_by(mode)) || flag_is_among(flag->name, used)) continue;
         char *longer = format_text("%s%s--%s", list, *list ? ", " : "", flag->name);
         free(list);
         list = longer;

@@ -35,6 +35,11 @@ def test_bench(cpu):
     assert (found["flops_per_step"], found["peak_gib"]) == (plain["flops_per_step"], plain["peak_gib"])
 
 
+def test_bench_with_resume_uses_the_runs_folder(cpu):
+    run = cpu.train("--steps", 1, "--save-every", 1)
+    with_flags([cpu.program, "--bench", "--steps", 1, "--resume", "--out", run.out], {"eval-every": 1})
+
+
 def test_self_check(cpu):
     unused = RUN | SAVING | SAMPLING | TRAINING | ADAMW | {"model": "none", "steps": 3, "profile": "true"}
     with_flags([cpu.program, "--self-check", "--tokens", 32], unused)
